@@ -1,0 +1,101 @@
+"""Safe calls into torch's fused and foreach kernels, with floats or tensors for numbers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adlr.scalars import Flag, Scalar
+
+Kernel = Callable[..., None]
+
+
+def fused(arguments: str, mutates: Sequence[str]) -> Callable[[Kernel], Kernel]:
+    """Makes `kernel(lr, skip, ...)` callable as `(lr, valid, ...)`, also in `torch.compile`.
+
+    torch's fused kernels cannot be traced, so the compiler gets them as opaque operators.
+    """
+
+    def decorate(kernel: Kernel) -> Kernel:
+        schema = f"(Tensor lr, Tensor skip, {arguments}) -> ()"
+        name = f"adlr::{kernel.__name__.lstrip('_')}"
+        operator = torch.library.custom_op(name, kernel, mutates_args=mutates, schema=schema)
+
+        @wraps(kernel)
+        def call(lr: Scalar, valid: Flag, weights: list[Tensor], *rest: Any) -> None:
+            if not isinstance(valid, Tensor):
+                return kernel(lr, None, weights, *rest)
+            device = weights[0].device
+            dtype = torch.float32 if device.type == "cuda" else torch.float64
+            rate = torch.as_tensor(lr, dtype=dtype, device=device)
+            skip = (~valid).to(device, torch.float32)
+            run: Kernel = operator if torch.compiler.is_compiling() else kernel
+            return run(rate, skip, weights, *rest)
+
+        return call
+
+    return decorate
+
+
+def aligned(
+    weights: list[Tensor], grads: list[Tensor], buffers: list[Tensor], *others: list[Tensor]
+) -> Iterator[Sequence[list[Tensor]]]:
+    """The same lists, in parts whose weights and gradients are laid out as their buffers are.
+
+    Fused kernels walk raw memory, so other layouts or dtypes give wrong values with no error.
+    Such a weight is updated through a copy, which is written back when the caller comes for more.
+    """
+    columns = weights, grads, buffers, *others
+    misfits = [
+        index
+        for index, (w, g, b) in enumerate(zip(weights, grads, buffers, strict=True))
+        if not (
+            w.dtype == g.dtype == b.dtype
+            and (
+                (w.is_contiguous() and g.is_contiguous() and b.is_contiguous())
+                or w.stride() == g.stride() == b.stride()
+            )
+        )
+    ]
+    if not misfits:
+        yield columns
+        return
+    if fits := sorted(set(range(len(weights))).difference(misfits)):
+        yield [[column[index] for index in fits] for column in columns]
+    for index in misfits:
+        weight, grad, buffer, *rest = (column[index] for column in columns)
+        staged = [torch.empty_like(buffer).copy_(tensor) for tensor in (weight, grad)]
+        yield [[tensor] for tensor in (*staged, buffer, *rest)]
+        weight.copy_(staged[0])
+
+
+def scale(tensors: list[Tensor], factor: Scalar) -> None:
+    if isinstance(factor, Tensor):
+        torch._foreach_mul_(tensors, factor.to(tensors[0].device))
+    elif factor != 1:
+        torch._foreach_mul_(tensors, factor)
+
+
+def add_scaled(targets: list[Tensor], sources: Sequence[Tensor], factor: Scalar) -> None:
+    if isinstance(factor, Tensor):  # as `alpha` it would be read on the host
+        sources, factor = torch._foreach_mul(list(sources), factor.to(sources[0].device)), 1.0
+    torch._foreach_add_(targets, list(sources), alpha=factor)
+
+
+def blend(targets: list[Tensor], sources: Sequence[Tensor], weight: Scalar) -> None:
+    """Moves each target toward its source, by `weight` of the way."""
+    sources = [source.to(targets[0].dtype) for source in sources]
+    if isinstance(weight, Tensor):
+        add_scaled(targets, torch._foreach_sub(sources, targets), weight)
+    else:
+        torch._foreach_lerp_(targets, sources, weight)
+
+
+def either(valid: Flag, tensors: list[Tensor], instead: list[Tensor]) -> list[Tensor]:
+    """Keeps a skipped step's gradients, which may hold NaN, out of the state."""
+    if not isinstance(valid, Tensor):
+        return tensors if valid else instead
+    valid = valid.to(tensors[0].device)
+    return [torch.where(valid, a, b) for a, b in zip(tensors, instead, strict=True)]

@@ -1,0 +1,21 @@
+"""Norms and inner products over lists of tensors, in float32 or wider."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from adlr.batches import Batch, wide
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """One vector in logical order, whatever the memory layouts. Never write to it."""
+    rows = [tensor.reshape(-1) for tensor in tensors]
+    return (torch.cat(rows) if len(rows) > 1 else rows[0]).to(wide(rows[0].dtype))
+
+
+def gradient_size(batch: Batch) -> Tensor:
+    """One element: 0 if every gradient is zero, and not finite if any gradient is not."""
+    grads = batch.local(batch.grads)
+    dtype = torch.float32 if grads[0].dtype == torch.float16 else None  # float16 would overflow
+    return torch.stack(torch._foreach_norm(grads, 2, dtype)).sum(0, keepdim=True)

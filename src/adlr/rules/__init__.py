@@ -1,0 +1,48 @@
+"""How the rate moves. A rule takes sums over the model, and is a pure function of them."""
+
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from torch import Tensor
+
+from adlr.batches import Batch, Buffers
+from adlr.directions import Direction
+from adlr.scalars import Flag, Scalar
+from adlr.schedule import Clock
+
+
+class Moment(NamedTuple):
+    """What a rule knows of the step that is about to be taken."""
+
+    clock: Clock
+    total_steps: int | None
+
+
+class Rule(Protocol):
+    """A rule is a frozen dataclass of its options."""
+
+    name: ClassVar[str]
+    # A named tuple of numbers, `rate` and `signal` among them, saved in the order of its fields.
+    State: ClassVar[Any]
+    sums: ClassVar[int]  # how many numbers `measure` returns
+    lags: ClassVar[bool]  # whether a step's gradient moves the rate only after that step
+
+    def start(self, first_lr: float) -> Any:
+        """The state before the first step."""
+
+    def buffers(self, param: Tensor, large: bool) -> Buffers:
+        """What the rule keeps for one parameter of a small or a large model."""
+
+    def due(self, step: Scalar) -> Flag:
+        """Whether this step is measured."""
+
+    def measure(self, batch: Batch, share: Scalar, direction: Direction) -> Tensor:
+        """Sums over a batch that moves at `share` of the fastest rate. It changes nothing."""
+
+    def advance(self, state: Any, sums: list[Scalar], moment: Moment) -> Any:
+        """The next state, from the sums over the whole model."""
+
+    def remember(self, batch: Batch, state: Any, direction: Direction, valid: Flag) -> None:
+        """Updates the buffers, after `advance` and before the weights move."""
+
+    def rate(self, state: Any, clock: Clock) -> Scalar:
+        """The fastest group's rate before any decay."""

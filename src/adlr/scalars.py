@@ -1,0 +1,66 @@
+"""Arithmetic on numbers that are Python floats or 0-d tensors, so that a rule is written once.
+
+On the CPU floats are a hundred times cheaper. On CUDA and under `torch.compile` only tensors keep
+the step free of host reads.
+"""
+
+import math
+from array import array
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+Scalar: TypeAlias = float | Tensor
+Flag: TypeAlias = bool | Tensor
+
+
+def where(condition: Flag, if_true: Scalar, if_false: Scalar) -> Scalar:
+    if not isinstance(condition, Tensor):
+        return if_true if condition else if_false
+    if not isinstance(if_true, Tensor):  # two floats would give float32
+        if_true = torch.full_like(condition, if_true, dtype=torch.float64)
+    return torch.where(condition, if_true, if_false)
+
+
+def minimum(a: Scalar, b: Scalar) -> Scalar:
+    return where(a < b, a, b)
+
+
+def maximum(a: Scalar, b: Scalar) -> Scalar:
+    return where(a > b, a, b)
+
+
+def lerp(start: Scalar, end: Scalar, weight: Scalar) -> Scalar:
+    return start + weight * (end - start)
+
+
+def ratio(numerator: Scalar, denominator: Scalar) -> Scalar:
+    """The quotient, or 0 where the denominator is 0."""
+    return where(denominator == 0, 0.0, numerator / where(denominator == 0, 1.0, denominator))
+
+
+def exp(x: Scalar) -> Scalar:
+    return x.exp() if isinstance(x, Tensor) else math.exp(x)
+
+
+def sqrt(x: Scalar) -> Scalar:
+    return x.sqrt() if isinstance(x, Tensor) else math.sqrt(x)
+
+
+def log(x: Scalar) -> Scalar:
+    return x.log() if isinstance(x, Tensor) else math.log(x)
+
+
+def read(numbers: Tensor, on_host: bool) -> list[Scalar]:
+    return numbers.tolist() if on_host else list(numbers.to(torch.float64, copy=True).unbind())
+
+
+def write(numbers: Tensor, values: Sequence[Scalar], valid: Flag) -> None:
+    """Stores the values where `valid` holds, in place, as a CUDA graph needs."""
+    if isinstance(valid, Tensor):
+        old = numbers.unbind()
+        numbers.copy_(torch.stack([where(valid, *pair) for pair in zip(values, old, strict=True)]))
+    elif valid:
+        numbers.copy_(torch.frombuffer(array("d", values), dtype=torch.float64))
