@@ -6,7 +6,7 @@ from adlr.batches import Batch, Buffers, zeros
 from adlr.kernels import blend
 from adlr.scalars import Flag, Scalar, where
 
-RECENCY = 8  # step t counts as t**8, so the average spans about the last tenth of the run
+RECENCY = 4  # step t counts as t**4, so the average spans about the last fifth of the run
 
 
 def new_average(param: Tensor) -> Buffers:

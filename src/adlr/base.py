@@ -124,7 +124,9 @@ class RuleOptimizer(Optimizer):
         return loss
 
     def _warn_past_the_end(self, ledger: Ledger) -> None:
-        if (total := ledger["total_steps"]) and (ledger["turn"] - 1) % total == 0 < ledger["turn"] - 1:
+        if (total := ledger["total_steps"]) and (ledger["turn"] - 1) % total == 0 < ledger[
+            "turn"
+        ] - 1:
             warnings.warn(
                 f"step {ledger['turn']} is past total_steps={total}: unless a scheduler has taken "
                 f"over, training goes on at {OVERTIME:.0%} of the rate",
@@ -132,15 +134,15 @@ class RuleOptimizer(Optimizer):
             )
 
     def _buffers_of(self, param: Tensor) -> Buffers:
-        if not (buffers := self.state.get(param)):
+        buffers: Buffers | None = self.state.get(param)
+        if not buffers:
             # All at once, since distributed checkpoints want state for every trainable parameter.
-            members = self._members()
-            large = sum([weight.numel() for weight, _ in members if weight.requires_grad]) > LARGE
+            training = [(w, g) for w, g in self._members() if w.requires_grad or w.grad is not None]
+            large = sum([weight.numel() for weight, _ in training]) > LARGE
             average = self.param_groups[0][KEY]["average"]
-            for weight, group in members:
-                if weight not in self.state or not self.state[weight]:
-                    if weight.requires_grad or weight.grad is not None:
-                        self.state[weight] = self._new_buffers(weight, group, large, average)
+            for weight, group in training:
+                if not self.state.get(weight):
+                    self.state[weight] = self._new_buffers(weight, group, large, average)
             buffers = self.state[param]
         return buffers
 

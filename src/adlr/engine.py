@@ -14,9 +14,9 @@ from adlr.batches import Batch, Group
 from adlr.directions import Direction
 from adlr.ledger import KEY, Ledger
 from adlr.reductions import gradient_size
-from adlr.rules import Moment, Rule
+from adlr.rules import Rule
 from adlr.scalars import Scalar, maximum, minimum, ratio, read, where, write
-from adlr.schedule import Clock, tick
+from adlr.schedule import Clock, run_length, tick
 
 
 def take_step(
@@ -50,17 +50,18 @@ def take_step(
     total = shards.total([batch.params[0] for batch in batches], parts, width, device, shard_group)
     size, *sums = read(total, on_host)
 
-    finite = abs(sum(sums, size)) < math.inf
+    checksum = sum(sums, size)
+    finite = (-math.inf < checksum) & (checksum < math.inf)
     valid = finite & (size > 0)  # all-zero gradients are no step either
     if valid is not True:
         skipped = before.skipped + where(finite, 0.0, 1.0)
-        write(ledger["clock"], before._replace(skipped=skipped), valid | True)
+        write(ledger["clock"], before._replace(skipped=skipped), valid | True)  # in every case
         if valid is False:
             return
 
     used = state
     if due is not False:
-        advanced = rule.advance(state, sums, Moment(clock, ledger["total_steps"]))
+        advanced = rule.advance(state, sums, clock, run_length(clock, ledger["total_steps"]))
         advanced = advanced._replace(rate=minimum(advanced.rate, ledger["max_lr"]))
         write(ledger["numbers"], advanced, valid & due)
         for batch in batches:
@@ -102,7 +103,10 @@ def _can_read(device: torch.device) -> bool:
 
 def _move(ledger: Ledger, device: torch.device) -> None:
     if ledger["clock"].device != device:
-        ledger["clock"], ledger["numbers"] = ledger["clock"].to(device), ledger["numbers"].to(device)
+        ledger["clock"], ledger["numbers"] = (
+            ledger["clock"].to(device),
+            ledger["numbers"].to(device),
+        )
 
 
 def _all_params(groups: list[Group]) -> list[Tensor]:

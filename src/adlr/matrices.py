@@ -29,7 +29,8 @@ def hidden_matrices(model: nn.Module) -> set[Tensor]:
     others = {weight for name, weight in named if _EMBEDDING_NAME.search(name)}
     layers = [layer for layer in model.modules() if isinstance(layer, _NOT_MATRIX_LAYERS)]
     others.update(weight for layer in layers for weight in layer.parameters())
-    return {weight for _, weight in named if is_matrix(weight)} - others - _head(model)
+    matrices: set[Tensor] = {weight for _, weight in named if is_matrix(weight)}
+    return matrices - others - _head(model)
 
 
 def _head(model: nn.Module) -> set[Tensor]:

@@ -18,7 +18,7 @@ from adlr.rules.drift import Drift
 from adlr.rules.paper import Paper
 
 RULES = {"drift": (Drift, Sgd), "paper": (Paper, Sgd), "caffe": (Caffe, Velocity)}
-BETAS = (0.8, 0.99)
+BETAS = (0.85, 0.99)
 EPS = 1e-12  # far below AdamW's 1e-8, so that scaling the loss down changes nothing
 
 
@@ -130,7 +130,7 @@ class AdLRMuon(RuleOptimizer):
         self,
         params: nn.Module | ParamsT,
         lr: float | Tensor = 1e-3,
-        momentum: float = 0.9,
+        momentum: float = 0.85,
         weight_decay: float = 0.0,
         *,
         betas: tuple[float, float] = BETAS,
@@ -141,8 +141,8 @@ class AdLRMuon(RuleOptimizer):
             hidden, weights = hidden_matrices(params), list(params.parameters())
             kinds = {muon: [w for w in weights if (w in hidden) == muon] for muon in (True, False)}
             params = [{"params": kind, "muon": muon} for muon, kind in kinds.items() if kind]
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        defaults |= {"momentum": momentum, "muon": None}
+        adamw = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults = {**adamw, "momentum": momentum, "muon": None}
         super().__init__(params, defaults, Drift(), Muon(), **options)
         if not any(w.requires_grad and is_orthogonalised(w, g) for w, g in self._members()):
             warnings.warn(

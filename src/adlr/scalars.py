@@ -60,7 +60,7 @@ def read(numbers: Tensor, on_host: bool) -> list[Scalar]:
 def write(numbers: Tensor, values: Sequence[Scalar], valid: Flag) -> None:
     """Stores the values where `valid` holds, in place, as a CUDA graph needs."""
     if isinstance(valid, Tensor):
-        old = numbers.unbind()
-        numbers.copy_(torch.stack([where(valid, *pair) for pair in zip(values, old, strict=True)]))
+        new = [v if isinstance(v, Tensor) else numbers.new_full((), v) for v in values]
+        numbers.copy_(torch.where(valid, torch.stack(new), numbers))
     elif valid:
         numbers.copy_(torch.frombuffer(array("d", values), dtype=torch.float64))

@@ -6,6 +6,7 @@ from adlr.scalars import Scalar, maximum, minimum, ratio, where
 
 HOLD = 0.25  # the part of `total_steps` before the annealing starts
 OVERTIME = 0.05  # the multiplier past `total_steps`
+OPEN_END = (1_000, 3)  # with no sign of an end, a run lasts 1,000 steps or 3 times its age
 ROUNDING = 1e-6  # chained schedulers miss their own peak by a few last digits
 
 
@@ -40,6 +41,15 @@ def tick(clock: Clock, lr: Scalar, total_steps: int | None) -> Clock:
     return Clock(
         clock.first_lr, step, peak_lr, annealing, scheduled, factor, clock.applied, clock.skipped
     )
+
+
+def run_length(clock: Clock, total_steps: int | None) -> Scalar:
+    """`total_steps`, or else a guess, which is exact for a short linear decay."""
+    if total_steps is not None:
+        return total_steps
+    open_ended = maximum(OPEN_END[0], OPEN_END[1] * clock.step)
+    decayed = 1 - clock.factor
+    return where(decayed * open_ended > clock.step, ratio(clock.step, decayed), open_ended)
 
 
 def _annealing(step: Scalar, total_steps: int | None) -> Scalar:

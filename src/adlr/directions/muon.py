@@ -15,7 +15,6 @@ from adlr.shards import is_flat_shard, part_of, whole
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
 RMS = 0.2  # of an update: about AdamW's, so that one rate serves both
-REACH = 0.6  # how far one gradient moves a weight in all, where AdamW's moves it by 1
 SMALL = 2**12  # elements in a matrix up to which float32 is as fast as bfloat16
 
 
@@ -36,7 +35,7 @@ class Muon(AdamW):
     def precondition(self, gradient: Tensor, sample: Sample) -> Tensor:
         if "exp_avg" in sample.batch.states[0]:
             return super().precondition(gradient, sample)
-        return REACH * gradient.sign()  # elementwise, so a sample or a shard can take it
+        return gradient.sign()  # as large as AdamW's, and unlike Muon's own it can be sampled
 
     def update(self, batch: Batch, lr: Scalar, valid: Flag) -> None:
         if "exp_avg" in batch.states[0]:
@@ -62,7 +61,11 @@ def _update_alike(batch: Batch, lr: Scalar, valid: Flag) -> None:
 
 
 def _working_dtype(matrix: Tensor) -> torch.dtype:
-    if matrix.dtype != torch.float64 and matrix.numel() > SMALL and has_fast_bfloat16(matrix.device):
+    if (
+        matrix.dtype != torch.float64
+        and matrix.numel() > SMALL
+        and has_fast_bfloat16(matrix.device)
+    ):
         return torch.bfloat16
     return wide(matrix.dtype)
 

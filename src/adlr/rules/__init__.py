@@ -1,6 +1,6 @@
 """How the rate moves. A rule takes sums over the model, and is a pure function of them."""
 
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
@@ -10,16 +10,10 @@ from adlr.scalars import Flag, Scalar
 from adlr.schedule import Clock
 
 
-class Moment(NamedTuple):
-    """What a rule knows of the step that is about to be taken."""
-
-    clock: Clock
-    total_steps: int | None
-
-
 class Rule(Protocol):
     """A rule is a frozen dataclass of its options."""
 
+    __dataclass_fields__: ClassVar[dict[str, Any]]
     name: ClassVar[str]
     # A named tuple of numbers, `rate` and `signal` among them, saved in the order of its fields.
     State: ClassVar[Any]
@@ -38,8 +32,8 @@ class Rule(Protocol):
     def measure(self, batch: Batch, share: Scalar, direction: Direction) -> Tensor:
         """Sums over a batch that moves at `share` of the fastest rate. It changes nothing."""
 
-    def advance(self, state: Any, sums: list[Scalar], moment: Moment) -> Any:
-        """The next state, from the sums over the whole model."""
+    def advance(self, state: Any, sums: list[Scalar], clock: Clock, length: Scalar) -> Any:
+        """The next state, from the sums over the whole model, in a run of about `length` steps."""
 
     def remember(self, batch: Batch, state: Any, direction: Direction, valid: Flag) -> None:
         """Updates the buffers, after `advance` and before the weights move."""

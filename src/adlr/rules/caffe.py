@@ -17,7 +17,6 @@ from torch import Tensor
 from adlr.batches import Batch, Buffers, zeros
 from adlr.directions import Direction
 from adlr.kernels import either
-from adlr.rules import Moment
 from adlr.scalars import Flag, Scalar, ratio, where
 from adlr.schedule import Clock
 from adlr.shards import is_flat_shard, process_groups
@@ -66,10 +65,12 @@ class Caffe:
                 rows.append(sums / max(1, param.numel()))
         return torch.stack(rows).sum(0)
 
-    def advance(self, state: CaffeState, sums: list[Scalar], moment: Moment) -> CaffeState:
+    def advance(
+        self, state: CaffeState, sums: list[Scalar], clock: Clock, length: Scalar
+    ) -> CaffeState:
         newer, older, tensors = sums
         change = ratio(GAMMAS[0] * newer + GAMMAS[1] * older, 2 * tensors)
-        rate = state.rate + where(moment.clock.step >= FIRST_STEP, change, 0.0)
+        rate = state.rate + where(clock.step >= FIRST_STEP, change, 0.0)
         return CaffeState(rate, ratio(newer, tensors))
 
     def remember(self, batch: Batch, state: CaffeState, direction: Direction, valid: Flag) -> None:

@@ -13,22 +13,21 @@ from adlr.batches import Batch, Buffers, zeros
 from adlr.directions import Direction
 from adlr.kernels import blend
 from adlr.reductions import flatten
-from adlr.rules import Moment
 from adlr.sample import samples, thin
 from adlr.scalars import Flag, Scalar, exp, lerp, log, maximum, minimum, ratio, sqrt, where
 from adlr.schedule import Clock
 
-START = 1e-3  # the first step, over the size of the weights
+START = 2e-3  # the first step, over the size of the weights
 SMALLEST_SIZE = 0.01  # tinier weights say nothing of how far they must go
-WALK = 8.0  # how many sizes a random walk at the ceiling covers in the whole run
-OPEN_END = 1_000  # without `total_steps`, the run is taken to last this long, or twice its age
-TRAIL = 5.0  # the anchor trails the weights by about a fifth of the run so far
+WALK = (4.5, 0.4)  # the ceiling is 4.5 sizes over steps**0.4: a random walk then covers a few
+TRAIL = 3.0  # the anchor trails the weights by about a quarter of the run so far
 SMOOTHING = 0.15
-SLACK = (0.08, 0.6)  # the disagreement to put up with, and how much more at the ceiling
+SLACK = (0.04, 1.0)  # the disagreement to put up with, and how much more at the ceiling
 GAIN = 0.25
 PATIENCE = 20.0  # steps of disagreement after which the gain has fallen to an eighth
-AGEING = 0.1  # what a step of agreement counts toward that
-CLIMB = (0.05, 40.0, 0.3)  # the fastest growth per step is 40 / steps, kept within these
+AGEING = 0.15  # what a step of agreement counts toward that
+CLIMB = (0.05, 60.0, 0.3)  # the fastest change per step is 60 / steps, kept within these
+FLOOR = 0.3  # of the highest rate so far
 SPARSEST = 17  # steps between measurements, in the end; a prime, so as not to beat with epochs
 THINNING = 25  # steps after which that interval grows by one
 
@@ -36,15 +35,17 @@ THINNING = 25  # steps after which that interval grows by one
 class DriftState(NamedTuple):
     rate: Scalar = 0.0
     signal: Scalar = 0.0  # above 0 while the weights travel; -1 when they only jitter
+    floor: Scalar = 0.0
     ceiling: Scalar = 0.0
     size: Scalar = 0.0  # of a typical weight
     agreement: Scalar = 0.0  # running means of 2 <g, anchor - w>,
     jitter: Scalar = 0.0  # of rate <g, Pg>,
     power: Scalar = 0.0  # and of the mean square of Pg
     age: Scalar = 0.0
-    count: Scalar = 0.0  # measurements so far
-    last_step: Scalar = 0.0
-    pull: Scalar = 0.0  # of the weights on the anchor, at the last measurement
+    measurements: Scalar = 0.0
+    last_step: Scalar = 0.0  # at the last measurement: the step,
+    warmth: Scalar = 0.0  # how far a warm-up had come,
+    pull: Scalar = 0.0  # and how far the anchor then moved toward the weights
 
 
 @dataclass(frozen=True)
@@ -79,43 +80,13 @@ class Drift:
         total = torch.stack(rows).sum(0)
         return torch.cat([total[:1], total[1:] * share])  # the distance holds the share already
 
-    def advance(self, state: DriftState, sums: list[Scalar], moment: Moment) -> DriftState:
-        along, reach, squares, weights, logs, nonzero = sums
-        clock, first = moment.clock, state.count == 0
+    def advance(
+        self, state: DriftState, sums: list[Scalar], clock: Clock, length: Scalar
+    ) -> DriftState:
         steps = minimum(clock.step - state.last_step, 2 * SPARSEST)
-        length = moment.total_steps or maximum(OPEN_END, 2 * clock.step)
-        warmth = minimum(1.0, clock.warmth)
-
-        smoothing = maximum(1 / (state.count + 1), SMOOTHING)
-        agreement = lerp(state.agreement, where(first, 0.0, 2 * along), smoothing)
-        jitter = lerp(state.jitter, clock.applied * reach, smoothing)
-        power = lerp(state.power, ratio(squares, weights), smoothing)
-        signal = ratio(agreement, jitter)
-
-        # Growth by travel counts; growth by jitter would feed on itself.
-        size_now = where(nonzero > 0, exp(ratio(logs, nonzero)), 0.0)
-        size = where(first | (signal > 0), size_now, 0.0)
-        size = maximum(maximum(state.size, size), SMALLEST_SIZE)
-        unit = ratio(warmth * size, sqrt(power))
-        ceiling = WALK * unit / sqrt(length)
-        rate = where(first, START * unit, state.rate)
-        height = maximum(ratio(rate, ceiling), 1e-30)
-
-        slack = SLACK[0] + SLACK[1] * minimum(height, 1.0)
-        room = maximum(-1.0, (signal + slack) / sqrt(slack))
-        age = state.age + steps * warmth * where(room < 0, 1.0, AGEING)
-        gain = GAIN / (1 + age / PATIENCE) ** 3
-        climb = minimum(maximum(CLIMB[0], CLIMB[1] / length), CLIMB[2])
-        growth = steps * clock.factor * minimum(climb, gain * room)
-        # A gradient spike dents the ceiling for a while; it must not drag the rate down for good.
-        headroom = -log(height) * where(height > 1, minimum(1.0, steps * gain), 1.0)
-        rate = rate * exp(minimum(growth, headroom))
-
-        pull = where(first, 1.0, TRAIL * steps / (clock.step + TRAIL * steps))
-        count = state.count + where(squares > 0, 1.0, 0.0)  # nothing moves at the foot of a warm-up
-        return DriftState(
-            rate, signal, ceiling, size, agreement, jitter, power, age, count, clock.step, pull
-        )
+        observed = _observe(state, sums, clock.applied)
+        pull = where(state.measurements == 0, 1.0, TRAIL * steps / (clock.step + TRAIL * steps))
+        return _steer(observed, clock, steps, length)._replace(last_step=clock.step, pull=pull)
 
     def remember(self, batch: Batch, state: DriftState, direction: Direction, valid: Flag) -> None:
         for sample in samples(batch):
@@ -124,3 +95,47 @@ class Drift:
 
     def rate(self, state: DriftState, clock: Clock) -> Scalar:
         return minimum(state.rate, state.ceiling)
+
+
+def _observe(state: DriftState, sums: list[Scalar], applied: Scalar) -> DriftState:
+    along, reach, squares, weights, logs, nonzero = sums
+    first = state.measurements == 0
+    smoothing = maximum(1 / (state.measurements + 1), SMOOTHING)
+    agreement = lerp(state.agreement, where(first, 0.0, 2 * along), smoothing)
+    jitter = lerp(state.jitter, applied * reach, smoothing)
+    power = lerp(state.power, ratio(squares, weights), smoothing)
+    # The size is a geometric mean, which norms' gains and a few huge weights cannot sway. It
+    # grows only by travel, since growth by jitter would feed on itself.
+    size = where((nonzero > 0) & (first | (agreement > 0)), exp(ratio(logs, nonzero)), 0.0)
+    return state._replace(
+        signal=ratio(agreement, jitter),
+        size=maximum(maximum(state.size, size), SMALLEST_SIZE),
+        agreement=agreement,
+        jitter=jitter,
+        power=power,
+        measurements=state.measurements + where(squares > 0, 1.0, 0.0),  # not while every lr is 0
+    )
+
+
+def _steer(state: DriftState, clock: Clock, steps: Scalar, length: Scalar) -> DriftState:
+    warmth = minimum(1.0, clock.warmth)
+    unit = ratio(warmth * state.size, sqrt(state.power))
+    ceiling = WALK[0] * unit / length ** WALK[1]
+    rate = where(state.rate == 0, START * unit, state.rate)
+    slack = SLACK[0] + SLACK[1] * (warmth * minimum(ratio(rate, ceiling), 1.0)) ** 2
+    room = maximum(-1.0, (state.signal + slack) / sqrt(slack))
+
+    # A warm-up lifts the rate only while there is room, so nothing winds up behind it.
+    rate = rate * where((room > 0) & (state.rate > 0), ratio(warmth, state.warmth), 1.0)
+    age = state.age + steps * warmth * where(room < 0, 1.0, AGEING)
+    gain = GAIN / (1 + age / PATIENCE) ** 3
+    climb = minimum(maximum(CLIMB[0], CLIMB[1] / length), CLIMB[2])
+    # The same limit on the way down, or a noisy signal would sink the rate by itself.
+    growth = steps * clock.factor * maximum(-climb, minimum(climb, gain * room))
+    # A gradient spike dents the ceiling for a while, and must not drag the rate down for good.
+    headroom = log(where(rate * ceiling > 0, ratio(ceiling, rate), 1.0))
+    headroom = headroom * where(headroom < 0, minimum(1.0, steps * gain), 1.0)
+    # Weights that turn back disagree with the steps behind them however small the rate gets.
+    floor = maximum(state.floor, FLOOR * minimum(rate, ceiling))
+    rate = minimum(maximum(rate * exp(growth), minimum(floor, rate)), rate * exp(headroom))
+    return state._replace(rate=rate, floor=floor, ceiling=ceiling, age=age, warmth=warmth)

@@ -16,7 +16,6 @@ from adlr.checks import require_choice, require_range
 from adlr.directions import Direction
 from adlr.kernels import either
 from adlr.reductions import flatten
-from adlr.rules import Moment
 from adlr.scalars import Flag, Scalar, ratio, sqrt, where
 from adlr.schedule import Clock
 
@@ -60,11 +59,13 @@ class Paper:
             rows.append(torch.stack([now @ last, now @ now, last @ last]))
         return torch.stack(rows).sum(0)
 
-    def advance(self, state: PaperState, sums: list[Scalar], moment: Moment) -> PaperState:
+    def advance(
+        self, state: PaperState, sums: list[Scalar], clock: Clock, length: Scalar
+    ) -> PaperState:
         product, now, last = sums
         signal = ratio(product, sqrt(now) * sqrt(last)) if self.product == "cosine" else product
         rate = state.rate + self.gamma1 * signal + self.gamma2 * state.signal
-        return PaperState(where(rate < 0, self.gamma3 * moment.clock.first_lr, rate), signal)
+        return PaperState(where(rate < 0, self.gamma3 * clock.first_lr, rate), signal)
 
     def remember(self, batch: Batch, state: PaperState, direction: Direction, valid: Flag) -> None:
         for chunk in batch.chunks():

@@ -1,0 +1,21 @@
+"""The `adlr` command."""
+
+import sys
+from importlib.util import find_spec
+
+LAB_MODULES = ("filelock", "jinja2", "matplotlib", "pooch", "rich", "sklearn", "tqdm", "typer")
+
+
+def main() -> None:
+    if missing := [name for name in LAB_MODULES if find_spec(name) is None]:
+        sys.exit(
+            f"The adlr command needs the lab extra ({', '.join(missing)} not found).\n"
+            'In a clone of adlr, run: pip install ".[lab]"'
+        )
+    from adlr.lab.cli import app
+
+    app(prog_name="adlr")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Glue for frameworks. Each module imports its own, and the core imports none of them."""

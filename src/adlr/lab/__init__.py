@@ -1,0 +1,1 @@
+"""The command line and all that it needs: data, models, training and reports."""

@@ -1,0 +1,15 @@
+"""Classifiers of raw pixels. A new one is a file and a line in `MODELS`."""
+
+from collections.abc import Callable
+from functools import partial
+
+from adlr.lab.data.pictures import Pictures
+from adlr.lab.models.classifier import Classifier
+from adlr.lab.models.paper import PaperNetwork
+from adlr.lab.models.small import SmallNetwork
+
+MODELS: dict[str, Callable[[Pictures], Classifier]] = {
+    "small": SmallNetwork,
+    "paper": PaperNetwork,
+    "paper-max-pool": partial(PaperNetwork, all_max_pools=True),
+}

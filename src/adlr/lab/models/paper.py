@@ -1,0 +1,60 @@
+"""The paper's network: Caffe's `cifar10_full`, as the authors configured it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from adlr.lab.data.pictures import Pictures
+from adlr.lab.errors import InputError
+from adlr.lab.models.classifier import Classifier
+
+L2 = 0.004
+L2_MULTIPLIERS = {"head.weight": 250.0, "head.bias": 0.0}
+DOUBLED_RATE = ("conv1.bias", "conv2.bias", "head.bias")
+ALPHA, BETA = 5e-5, 0.75
+
+
+class PaperNetwork(Classifier):
+    """`all_max_pools` follows the paper's prose; the authors' own files have two average pools."""
+
+    def __init__(self, pictures: Pictures, all_max_pools: bool = False) -> None:
+        super().__init__(pictures)
+        channels, height, width = pictures.train.pixels.shape[1:]
+        if min(height, width) < 16:
+            raise InputError(
+                f"the paper's network needs pictures of 16 x 16 or more, not {width} x {height}: "
+                "use --data cifar10, or --model small"
+            )
+        self.conv1 = nn.Conv2d(channels, 32, 5, padding=2)
+        self.conv2 = nn.Conv2d(32, 32, 5, padding=2)
+        self.conv3 = nn.Conv2d(32, 64, 5, padding=2)
+        self.head = nn.Linear(64 * (height // 8) * (width // 8), len(pictures.classes))
+        self.first_pool = nn.MaxPool2d(3, 2, ceil_mode=True)
+        self.pool = self.first_pool if all_max_pools else nn.AvgPool2d(3, 2, ceil_mode=True)
+        for name, weight in self.named_parameters():
+            if name.endswith("bias"):
+                nn.init.zeros_(weight)
+            else:
+                nn.init.normal_(weight, std=1e-4 if name == "conv1.weight" else 1e-2)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = within_channel_lrn(self.first_pool(self.conv1(self.centred(pixels))).relu())
+        x = within_channel_lrn(self.pool(self.conv2(x).relu_()))
+        logits: Tensor = self.head(self.pool(self.conv3(x).relu_()).flatten(1))
+        return logits
+
+    def l2(self, name: str) -> float:
+        return L2 * L2_MULTIPLIERS.get(name, 1.0)
+
+    def lr_multiplier(self, name: str) -> float:
+        return 2.0 if name in DOUBLED_RATE else 1.0
+
+
+def within_channel_lrn(x: Tensor) -> Tensor:
+    """x / (1 + α mean(x²))^β over each 3 x 3 patch, zero-padded.
+
+    A depthwise convolution, log and exp are several times faster than pooling and `pow`.
+    """
+    maps = x.shape[1]
+    energy = F.conv2d(x * x, x.new_full((maps, 1, 3, 3), ALPHA / 9), padding=1, groups=maps)
+    return x * torch.exp(-BETA * torch.log1p(energy))

@@ -1,0 +1,29 @@
+"""A small network for pictures of any size."""
+
+from torch import Tensor, nn
+
+from adlr.lab.data.pictures import Pictures
+from adlr.lab.models.classifier import Classifier
+
+PIXEL_SCALE = 64.0
+
+
+class SmallNetwork(Classifier):
+    """Halves the picture and doubles the maps, up to 128, until 2 x 2 or less is left."""
+
+    def __init__(self, pictures: Pictures) -> None:
+        super().__init__(pictures)
+        maps, height, width = pictures.train.pixels.shape[1:]
+        self.blocks = nn.Sequential()
+        while max(height, width) > 2:
+            inputs, maps = maps, min(128, 16 * 2 ** len(self.blocks))
+            convolution = nn.Conv2d(inputs, maps, 3, padding=1)
+            self.blocks.append(
+                nn.Sequential(convolution, nn.MaxPool2d(2, ceil_mode=True), nn.ReLU())
+            )
+            height, width = -(-height // 2), -(-width // 2)
+        self.head = nn.Linear(maps * height * width, len(pictures.classes))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.blocks(self.centred(pixels) / PIXEL_SCALE).flatten(1))
+        return logits
