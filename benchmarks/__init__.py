@@ -1,0 +1,1 @@
+"""Benchmarks of quality and speed. Run each from the repository root with `python -m`."""

@@ -1,0 +1,1 @@
+"""Held-out loss of every optimizer on small workloads with real data."""

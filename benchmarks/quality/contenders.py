@@ -1,0 +1,83 @@
+"""Every optimizer in the benchmark, and how its rate is chosen."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from transformers import get_linear_schedule_with_warmup
+
+import adlr
+from adlr.optimizers import BETAS, EPS
+from benchmarks.quality import rivals
+from benchmarks.quality.training import Method
+
+
+class Contender(NamedTuple):
+    build: Callable[..., Method]
+    rate: float  # the one it runs with, or where its grid search begins
+    tuned: bool = False
+    length: float = 1.0  # of the workload's steps
+    loss_scale: float = 1.0
+
+
+def ours_sgd(rate, model, weights, steps, decay):
+    l2 = decay * rivals.L2_PER_DECAY
+    return Method([adlr.AdLR(weights, rate, weight_decay=l2, total_steps=steps).step])
+
+
+def ours_adamw(rate, model, weights, steps, decay):
+    return Method([adlr.AdLRAdamW(weights, rate, weight_decay=decay, total_steps=steps).step])
+
+
+def ours_muon(rate, model, weights, steps, decay):
+    return Method([adlr.AdLRMuon(model, rate, weight_decay=decay, total_steps=steps).step])
+
+
+def open_ended(rate, model, weights, steps, decay, average):
+    optimizer = adlr.AdLRAdamW(weights, rate, weight_decay=decay, average=average)
+
+    def finish():
+        with adlr.averaged(optimizer):
+            means = [weight.detach().clone() for weight in weights]
+        for weight, mean in zip(weights, means, strict=True):
+            weight.data.copy_(mean)
+
+    return Method([optimizer.step], finish, averages=True) if average else Method([optimizer.step])
+
+
+def scheduled(rate, model, weights, steps, decay, warm_up):
+    optimizer = adlr.AdLRAdamW(weights, rate, weight_decay=decay)
+    schedule = get_linear_schedule_with_warmup(optimizer, round(warm_up * steps), steps)
+    return Method([optimizer.step, schedule.step])
+
+
+RIVALS = {
+    "adamw": Contender(rivals.adamw, 4e-3, tuned=True),
+    "muon": Contender(rivals.muon, 4e-3, tuned=True),
+    "sgd": Contender(rivals.sgd, 0.064, tuned=True),
+    "schedule-free": Contender(rivals.schedule_free, 8e-3, tuned=True),
+    "schedule-free-2.5e-3": Contender(rivals.schedule_free, 2.5e-3),
+    "prodigy": Contender(rivals.prodigy, 1e-6),
+    "d-adaptation": Contender(rivals.d_adaptation, 1e-6),
+    "dog": Contender(rivals.dog, 1e-6),
+    "mechanic": Contender(rivals.mechanic, 1e-8),
+}
+ABLATIONS = {
+    "adamw-our-betas": Contender(partial(rivals.adamw, betas=BETAS, eps=EPS), 4e-3, tuned=True),
+    "adamw-constant": Contender(rivals.constant_adamw, 4e-3, tuned=True),
+}
+OURS = {
+    "adlr-adamw": Contender(ours_adamw, 1e-3),
+    "adlr-muon": Contender(ours_muon, 1e-3),
+    "adlr-muon-half": Contender(ours_muon, 1e-3, length=0.5),
+    "adlr-sgd": Contender(ours_sgd, 1e-3),
+}
+VARIANTS = {
+    "adlr-adamw-averaged": Contender(partial(open_ended, average=True), 1e-3),
+    "adlr-adamw-no-end": Contender(partial(open_ended, average=False), 1e-3),
+    "adlr-adamw-linear": Contender(partial(scheduled, warm_up=0.0), 1e-3),
+    "adlr-adamw-warm-linear": Contender(partial(scheduled, warm_up=0.1), 1e-3),
+    "adlr-adamw-loss-1e-3": Contender(ours_adamw, 1e-3, loss_scale=1e-3),
+    "adlr-adamw-loss-1e3": Contender(ours_adamw, 1e-3, loss_scale=1e3),
+}
+CONTENDERS = RIVALS | ABLATIONS | OURS | VARIANTS

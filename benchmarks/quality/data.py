@@ -1,0 +1,90 @@
+"""Pictures and text for the workloads, cut down so that a run takes seconds."""
+
+import gzip
+import os
+import sysconfig
+from functools import cache
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from adlr.lab.data import cifar10
+
+STDLIB = Path(sysconfig.get_path("stdlib"))
+PACKAGES = ("asyncio", "email", "logging", "multiprocessing", "unittest", "xml")
+
+
+@cache
+def cifar():
+    """CIFAR-10 at 16 x 16, standardised: (train, held out), each (pixels, labels)."""
+    path = os.environ.get("CIFAR10")
+    pictures = cifar10.read(Path(path) if path else cifar10.download())
+    return tuple(
+        ((F.avg_pool2d(pixels[:count].float(), 2) - 120) / 60, labels[:count])
+        for (pixels, labels), count in ((pictures.train, 50_000), (pictures.test, 4_000))
+    )
+
+
+@cache
+def fashion():
+    """Fashion-MNIST (Xiao, Rasul and Vollgraf) at 14 x 14, from 0 to 1."""
+    folder = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+
+    def read(name, header):
+        data = gzip.decompress((folder / f"{name}-ubyte.gz").read_bytes())
+        return torch.tensor(np.frombuffer(data, np.uint8, offset=header))
+
+    return tuple(
+        (
+            F.avg_pool2d(read(f"{split}-images-idx3", 16).view(-1, 1, 28, 28) / 255, 2)[:count],
+            read(f"{split}-labels-idx1", 8).long()[:count],
+        )
+        for split, count in (("train", 60_000), ("t10k", 4_000))
+    )
+
+
+def source(pattern):
+    return "\n".join(path.read_text("utf-8") for path in sorted(STDLIB.glob(pattern)))
+
+
+@cache
+def text(kind):
+    """Python's standard library as "code", or its language reference as "prose"."""
+    if kind == "code":
+        return " ".join(source("[a-m]*.py").split())
+    paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
+    return " ".join(dict.fromkeys(paragraphs))  # topics repeat each other
+
+
+def split_rows(rows, held_out):
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    return rows[held_out:], rows[:held_out]
+
+
+def windows(tokens, length, held_out):
+    """Cuts a token stream into windows that do not overlap: (train, held out)."""
+    return split_rows(tokens.unfold(0, length, length), held_out)
+
+
+@cache
+def characters(kind):
+    return torch.tensor(list(text(kind).encode("ascii", "ignore")))
+
+
+def frequent(tokens, size):
+    """Keeps the `size` commonest tokens: (the stream renumbered, their old numbers)."""
+    kept = tokens.bincount().argsort(descending=True, stable=True)[:size]
+    numbers = torch.full((int(tokens.max()) + 1,), -1).index_put_((kept,), torch.arange(size))
+    stream = numbers[tokens]
+    return stream[stream >= 0], kept
+
+
+@cache
+def tokenised(model_name, passage):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model_name, model_max_length=10**9)
+    return torch.tensor(tokenizer(passage, add_special_tokens=False).input_ids)

@@ -1,0 +1,152 @@
+"""Small networks that train from scratch."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def mlp(*widths, activation=nn.ReLU):
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())]
+    return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def plain_cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.ReLU()),
+        *(nn.Conv2d(32, 32, 3, stride=2, padding=1), nn.ReLU()),
+        mlp(512, 64, 10),
+    )
+
+
+def conv_norm(inputs, outputs, stride=1):
+    convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def norm_cnn():
+    stages = conv_norm(1, 16, 2), conv_norm(16, 32, 2), conv_norm(32, 64, 2)
+    return nn.Sequential(*stages, mlp(256, 10))
+
+
+def residual_cnn():
+    return nn.Sequential(
+        *(conv_norm(3, 16, 2), Residual(conv_norm(16, 16), conv_norm(16, 16))),
+        *(conv_norm(16, 32, 2), Residual(conv_norm(32, 32), conv_norm(32, 32))),
+        *(nn.AdaptiveAvgPool2d(1), mlp(32, 10)),
+    )
+
+
+class Block(nn.Module):
+    def __init__(self, width, causal):
+        super().__init__()
+        self.causal = causal
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.mix = nn.Linear(width, width)
+        self.feed = Residual(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
+        return self.feed(x + self.mix(attended.transpose(1, 2).flatten(2)))
+
+
+class Transformer(nn.Module):
+    def __init__(self, embed, length, width, depth, outputs, causal):
+        super().__init__()
+        self.embed = embed
+        self.pos = nn.Parameter(0.02 * torch.randn(length, width))
+        self.blocks = nn.Sequential(*(Block(width, causal) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, outputs)
+
+    def forward(self, x):
+        return self.head(self.norm(self.blocks(self.embed(x) + self.pos)))
+
+
+def gpt(length, width, depth, tied):
+    """Tied, it starts as GPT-2 does; untied, with torch's default initial weights."""
+    model = Transformer(nn.Embedding(128, width), length, width, depth, 128, causal=True)
+    if tied:
+        model.head.weight = model.embed.weight
+        for weight in model.parameters():
+            if weight.ndim > 1:
+                nn.init.normal_(weight, std=0.02)
+    return model
+
+
+class VisionTransformer(Transformer):
+    def __init__(self):
+        super().__init__(nn.Linear(48, 48), 16, 48, 2, 10, causal=False)
+
+    def forward(self, x):
+        return super().forward(F.pixel_unshuffle(x, 4).flatten(2).mT).mean(1)
+
+
+class Lstm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(128, 32)
+        self.lstm = nn.LSTM(32, 96, batch_first=True)
+        self.head = nn.Linear(96, 128)
+
+    def forward(self, x):
+        return self.head(self.lstm(self.embed(x))[0])
+
+
+class Vae(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encode, self.decode = mlp(196, 128, 32), mlp(16, 128, 196)
+
+    def forward(self, x):
+        """The negative evidence lower bound, per picture."""
+        mean, log_variance = self.encode(x).chunk(2, 1)
+        logits = self.decode(mean + torch.randn_like(mean) * (log_variance / 2).exp())
+        error = F.binary_cross_entropy_with_logits(logits, x.flatten(1), reduction="sum")
+        return (error + (mean**2 + log_variance.exp() - 1 - log_variance).sum() / 2) / len(x)
+
+
+class MlpDenoiser(nn.Module):
+    def __init__(self, pixels):
+        super().__init__()
+        self.layers = mlp(pixels + 8, 128, 128, pixels, activation=nn.SiLU)
+
+    def forward(self, x, time):
+        clock = (time.view(-1, 1) * torch.arange(1, 9) * torch.pi).cos()
+        return self.layers(torch.cat([x.flatten(1), clock], 1)).view_as(x)
+
+
+class ConvDenoiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(4, 32, 4, stride=2, padding=1),
+            Residual(nn.GroupNorm(4, 32), nn.SiLU(), nn.Conv2d(32, 32, 3, padding=1)),
+            *(nn.SiLU(), nn.Conv2d(32, 12, 3, padding=1), nn.PixelShuffle(2)),
+        )
+
+    def forward(self, x, time):
+        return self.layers(torch.cat([x, time.expand_as(x[:, :1])], 1))
+
+
+class Factors(nn.Module):
+    """Two embedding tables whose rows are multiplied. They start tiny, at a saddle."""
+
+    def __init__(self, rows, columns, rank, deviation):
+        super().__init__()
+        self.left, self.right = nn.Embedding(rows, rank), nn.Embedding(columns, rank)
+        for weight in self.parameters():
+            nn.init.normal_(weight, std=deviation)
+
+    def forward(self, rows, columns):
+        return (self.left(rows) * self.right(columns)).sum(-1)

@@ -1,0 +1,154 @@
+"""Each function joins a fresh network to its data and its loss."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_diabetes
+
+from benchmarks.quality import data, networks, pretrained
+
+VOCABULARY = 1_000
+
+
+class Task(NamedTuple):
+    model: torch.nn.Module
+    loss: Callable  # (model, *batch) -> the mean loss
+    train: tuple  # tensors with one row per example
+    held_out: tuple
+
+
+def classify(model, splits, examples=None):
+    train, held_out = splits
+    train = tuple(column[:examples] for column in train)
+    return Task(model, lambda model, x, y: F.cross_entropy(model(x), y), train, held_out)
+
+
+def regress(model, train, held_out):
+    return Task(model, lambda model, x, y: F.mse_loss(model(x), y), train, held_out)
+
+
+def diabetes():
+    """Ten measurements to a score from 25 to 346 (Efron, Hastie, Johnstone and Tibshirani)."""
+    x, y = (torch.tensor(a).float() for a in load_diabetes(return_X_y=True))
+    splits = data.split_rows(torch.column_stack([x / x.std(0), y]), 142)
+    return regress(networks.mlp(10, 32, 32, 1), *(rows.split(10, 1) for rows in splits))
+
+
+def inpaint():
+    """The lower half of a picture, as raw values from 0 to 255, from its upper half."""
+    halves = (pixels.flatten(1).chunk(2, 1) for pixels, _ in data.fashion())
+    return regress(networks.mlp(98, 128, 128, 98), *((x, 255 * y) for x, y in halves))
+
+
+def fit_picture():
+    """Colour from position, on a strip of four pictures: a network of sines."""
+    strip = torch.cat(list(data.cifar()[0][0][:4]), 2)
+    positions = torch.cartesian_prod(torch.linspace(-2, 2, 16), torch.linspace(-8, 8, 64))
+    splits = data.split_rows(torch.column_stack([positions, strip.flatten(1).T]), 256)
+
+    class Sine(torch.nn.Module):
+        def forward(self, x):
+            return (2 * x).sin()
+
+    model = networks.mlp(2, 48, 48, 3, activation=Sine)
+    return regress(model, *(rows.split([2, 3], 1) for rows in splits))
+
+
+def next_token(model, train, held_out):
+    def loss(model, tokens):
+        output = model(tokens[:, :-1])
+        logits = getattr(output, "logits", output)
+        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+    return Task(model, loss, (train,), (held_out,))
+
+
+def next_character(model, kind, length):
+    return next_token(model, *data.windows(data.characters(kind), length + 1, 600))
+
+
+def autoencode():
+    return Task(networks.Vae(), lambda model, x: model(x), *((x,) for x, _ in data.fashion()))
+
+
+def denoise(model, splits):
+    def loss(model, x):
+        time, noise = torch.rand(len(x), 1, 1, 1), torch.randn_like(x)
+        angle = time * torch.pi / 2
+        return F.mse_loss(model(angle.cos() * x + angle.sin() * noise, time), noise)
+
+    return Task(model, loss, *((x,) for x, _ in splits))
+
+
+def factorise():
+    """Completes the matrix of 500 pictures by 196 pixels."""
+    matrix = data.fashion()[0][0][:500].flatten(1)
+    cells = data.split_rows(torch.cartesian_prod(torch.arange(500), torch.arange(196)), 10_000)
+
+    def loss(model, cell):
+        return F.mse_loss(model(*cell.T), matrix[*cell.T])
+
+    return Task(networks.Factors(500, 196, 16, 1e-3), loss, *((rows,) for rows in cells))
+
+
+@cache
+def _words():
+    _, numbers = np.unique(re.findall("[a-z]+", data.text("code").lower()), return_inverse=True)
+    return data.frequent(torch.tensor(numbers), VOCABULARY)[0]
+
+
+def skip_gram():
+    def loss(model, pair):
+        contexts = torch.column_stack([pair[:, 1], torch.randint(VOCABULARY, (len(pair), 4))])
+        return F.softplus(model(pair[:, :1], contexts) * torch.tensor([-1, 1, 1, 1, 1])).mean()
+
+    splits = data.windows(_words(), 2, 10_000)
+    return Task(networks.Factors(VOCABULARY, VOCABULARY, 24, 1e-2), loss, *((s,) for s in splits))
+
+
+def _passages(name, kind, length):
+    tokens, vocabulary = data.frequent(data.tokenised(name, data.text(kind)), VOCABULARY)
+    return *data.windows(tokens, length, 300), vocabulary
+
+
+def tune_pythia(kind, examples=None, lora=False):
+    train, held_out, vocabulary = _passages(pretrained.PYTHIA, kind, 25)
+    model = pretrained.pythia(vocabulary)
+    model = pretrained.with_lora(model, ["query_key_value"]) if lora else model
+    return next_token(model, train[:examples], held_out)
+
+
+def tune_bert(kind, examples=None, lora=False):
+    def loss(model, tokens):
+        hidden = torch.rand(tokens.shape) < 0.2
+        logits = model(tokens.masked_fill(hidden, VOCABULARY)).logits
+        return F.cross_entropy(logits[hidden], tokens[hidden])
+
+    train, held_out, vocabulary = _passages(pretrained.BERT, kind, 24)
+    model = pretrained.masked_bert(vocabulary)
+    model = pretrained.with_lora(model, ["query", "value"]) if lora else model
+    return Task(model, loss, (train[:examples],), (held_out,))
+
+
+@cache
+def _labelled_code():
+    sources = (" ".join(data.source(f"{name}/*.py").split()) for name in data.PACKAGES)
+    streams = [data.tokenised(pretrained.BERT, code)[:30_000] for code in sources]
+    vocabulary, tokens = torch.cat(streams).unique(return_inverse=True)
+    rows = [
+        F.pad(stream.unfold(0, 16, 16), (0, 1), value=label)
+        for label, stream in enumerate(tokens.split([len(stream) for stream in streams]))
+    ]
+    splits = data.split_rows(torch.cat(rows), 1_000)
+    return vocabulary, [(rows[:, :-1], rows[:, -1]) for rows in splits]
+
+
+def name_package(examples):
+    """A new head on BERT: which package of the standard library is this code from?"""
+    vocabulary, splits = _labelled_code()
+    return classify(pretrained.BertClassifier(vocabulary, len(data.PACKAGES)), splits, examples)
