@@ -28,6 +28,10 @@ def cifar():
     )
 
 
+def raw(standardised):
+    return standardised * 60 + 120
+
+
 @cache
 def fashion():
     """Fashion-MNIST (Xiao, Rasul and Vollgraf) at 14 x 14, from 0 to 1."""

@@ -21,6 +21,13 @@ def plain_cnn():
     )
 
 
+def pooled_cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 12, 3), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(12, 24, 3), nn.ReLU(), mlp(384, 96, 10)),
+    ).to(memory_format=torch.channels_last)
+
+
 def conv_norm(inputs, outputs, stride=1):
     convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
@@ -36,9 +43,9 @@ def norm_cnn():
     return nn.Sequential(*stages, mlp(256, 10))
 
 
-def residual_cnn():
+def residual_cnn(channels=3):
     return nn.Sequential(
-        *(conv_norm(3, 16, 2), Residual(conv_norm(16, 16), conv_norm(16, 16))),
+        *(conv_norm(channels, 16, 2), Residual(conv_norm(16, 16), conv_norm(16, 16))),
         *(conv_norm(16, 32, 2), Residual(conv_norm(32, 32), conv_norm(32, 32))),
         *(nn.AdaptiveAvgPool2d(1), mlp(32, 10)),
     )
@@ -73,9 +80,9 @@ class Transformer(nn.Module):
         return self.head(self.norm(self.blocks(self.embed(x) + self.pos)))
 
 
-def gpt(length, width, depth, tied):
+def gpt(length, width, depth, tied, tokens=128):
     """Tied, it starts as GPT-2 does; untied, with torch's default initial weights."""
-    model = Transformer(nn.Embedding(128, width), length, width, depth, 128, causal=True)
+    model = Transformer(nn.Embedding(tokens, width), length, width, depth, tokens, causal=True)
     if tied:
         model.head.weight = model.embed.weight
         for weight in model.parameters():
@@ -85,28 +92,30 @@ def gpt(length, width, depth, tied):
 
 
 class VisionTransformer(Transformer):
-    def __init__(self):
-        super().__init__(nn.Linear(48, 48), 16, 48, 2, 10, causal=False)
+    def __init__(self, channels=3, patch=4, patches=16, width=48, depth=2):
+        embed = nn.Linear(channels * patch**2, width)
+        super().__init__(embed, patches, width, depth, 10, causal=False)
+        self.patch = patch
 
     def forward(self, x):
-        return super().forward(F.pixel_unshuffle(x, 4).flatten(2).mT).mean(1)
+        return super().forward(F.pixel_unshuffle(x, self.patch).flatten(2).mT).mean(1)
 
 
 class Lstm(nn.Module):
-    def __init__(self):
+    def __init__(self, width=96, depth=1):
         super().__init__()
         self.embed = nn.Embedding(128, 32)
-        self.lstm = nn.LSTM(32, 96, batch_first=True)
-        self.head = nn.Linear(96, 128)
+        self.lstm = nn.LSTM(32, width, depth, batch_first=True)
+        self.head = nn.Linear(width, 128)
 
     def forward(self, x):
         return self.head(self.lstm(self.embed(x))[0])
 
 
 class Vae(nn.Module):
-    def __init__(self):
+    def __init__(self, *widths):
         super().__init__()
-        self.encode, self.decode = mlp(196, 128, 32), mlp(16, 128, 196)
+        self.encode, self.decode = mlp(*widths, 32), mlp(16, *reversed(widths))
 
     def forward(self, x):
         """The negative evidence lower bound, per picture."""
@@ -127,12 +136,12 @@ class MlpDenoiser(nn.Module):
 
 
 class ConvDenoiser(nn.Module):
-    def __init__(self):
+    def __init__(self, channels=3):
         super().__init__()
         self.layers = nn.Sequential(
-            nn.Conv2d(4, 32, 4, stride=2, padding=1),
+            nn.Conv2d(channels + 1, 32, 4, stride=2, padding=1),
             Residual(nn.GroupNorm(4, 32), nn.SiLU(), nn.Conv2d(32, 32, 3, padding=1)),
-            *(nn.SiLU(), nn.Conv2d(32, 12, 3, padding=1), nn.PixelShuffle(2)),
+            *(nn.SiLU(), nn.Conv2d(32, 4 * channels, 3, padding=1), nn.PixelShuffle(2)),
         )
 
     def forward(self, x, time):

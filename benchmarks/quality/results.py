@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import time
 from pathlib import Path
 
@@ -21,10 +22,13 @@ def cached(known, key, compute):
         row = dict(zip(KEY, key, strict=True), loss=loss if math.isfinite(loss) else None)
         with PATH.open("a") as file:
             print(json.dumps(row | {"seconds": round(time.process_time() - start, 1)}), file=file)
-        print(*key, loss, flush=True)
+        print(*key, loss, file=sys.stderr)
     return loss
 
 
-def forget(optimizers):
+def forget(workloads, optimizers):
+    def stale(row):
+        return row["workload"] in workloads and row["optimizer"] in optimizers
+
     lines = PATH.read_text().splitlines(keepends=True)
-    PATH.write_text("".join(x for x in lines if json.loads(x)["optimizer"] not in optimizers))
+    PATH.write_text("".join(line for line in lines if not stale(json.loads(line))))

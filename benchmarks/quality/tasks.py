@@ -45,6 +45,15 @@ def inpaint():
     return regress(networks.mlp(98, 128, 128, 98), *((x, 255 * y) for x, y in halves))
 
 
+def colour():
+    """A 4 x 4 colour picture, as raw values from 0 to 255, from an 8 x 8 grey one."""
+    splits = (
+        (F.avg_pool2d(x, 2).mean(1), data.raw(F.avg_pool2d(x, 4)).flatten(1))
+        for x, _ in data.cifar()
+    )
+    return regress(networks.mlp(64, 96, 96, 48, activation=torch.nn.GELU), *splits)
+
+
 def fit_picture():
     """Colour from position, on a strip of four pictures: a network of sines."""
     strip = torch.cat(list(data.cifar()[0][0][:4]), 2)
@@ -73,7 +82,13 @@ def next_character(model, kind, length):
 
 
 def autoencode():
-    return Task(networks.Vae(), lambda model, x: model(x), *((x,) for x, _ in data.fashion()))
+    splits = ((x,) for x, _ in data.fashion())
+    return Task(networks.Vae(196, 128), lambda model, x: model(x), *splits)
+
+
+def autoencode_grey():
+    splits = ((data.raw(x).mean(1) / 255,) for x, _ in data.cifar())
+    return Task(networks.Vae(256, 96, 96), lambda model, x: model(x), *splits)
 
 
 def denoise(model, splits):
@@ -97,18 +112,25 @@ def factorise():
 
 
 @cache
-def _words():
-    _, numbers = np.unique(re.findall("[a-z]+", data.text("code").lower()), return_inverse=True)
+def _words(kind):
+    _, numbers = np.unique(re.findall("[a-z]+", data.text(kind).lower()), return_inverse=True)
     return data.frequent(torch.tensor(numbers), VOCABULARY)[0]
 
 
-def skip_gram():
+def next_word():
+    model = networks.gpt(16, 64, 1, tied=True, tokens=VOCABULARY)
+    return next_token(model, *data.windows(_words("code"), 17, 600))
+
+
+def skip_gram(kind="code", rank=24, deviation=1e-2):
     def loss(model, pair):
         contexts = torch.column_stack([pair[:, 1], torch.randint(VOCABULARY, (len(pair), 4))])
         return F.softplus(model(pair[:, :1], contexts) * torch.tensor([-1, 1, 1, 1, 1])).mean()
 
-    splits = data.windows(_words(), 2, 10_000)
-    return Task(networks.Factors(VOCABULARY, VOCABULARY, 24, 1e-2), loss, *((s,) for s in splits))
+    splits = data.windows(_words(kind), 2, 10_000)
+    return Task(
+        networks.Factors(VOCABULARY, VOCABULARY, rank, deviation), loss, *((s,) for s in splits)
+    )
 
 
 def _passages(name, kind, length):

@@ -1,4 +1,4 @@
-"""The workloads, split before any was run: constants are chosen on DEVELOP alone."""
+"""The workloads. Constants are chosen on DEVELOP alone; one that shapes them moves there."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -40,9 +40,6 @@ DEVELOP = {
     "bert-1-epoch": fine_tuning(lambda: tasks.tune_bert("code"), 8),
     "bert-head-4-epochs": fine_tuning(lambda: tasks.name_package(examples=400), 8),
     "bert-lora": fine_tuning(lambda: tasks.tune_bert("code", lora=True), 8),
-}
-
-REPORT = {
     "resnet": Workload(
         lambda: tasks.classify(networks.residual_cnn(), data.cifar()), 800, 32, 0.05
     ),
@@ -65,6 +62,37 @@ REPORT = {
     "pythia-1-epoch": fine_tuning(lambda: tasks.tune_pythia("code"), 4),
     "bert-4-epochs": fine_tuning(lambda: tasks.tune_bert("prose", examples=400), 8),
     "pythia-lora": fine_tuning(lambda: tasks.tune_pythia("code", lora=True), 4),
+}
+
+REPORT = {
+    "cnn-batch-256": Workload(
+        lambda: tasks.classify(networks.pooled_cnn(), data.fashion()), 300, 256
+    ),
+    "resnet-fashion": Workload(
+        lambda: tasks.classify(networks.residual_cnn(1), data.fashion()), 1_200, 16, 0.01
+    ),
+    "vit-fashion": Workload(
+        lambda: tasks.classify(networks.VisionTransformer(1, 2, 49, 32, 1), data.fashion()),
+        600,
+        32,
+        0.1,
+    ),
+    "gpt-words": Workload(tasks.next_word, 800, 8, 0.1, clip=1.0),
+    "lstm-deep": Workload(
+        lambda: tasks.next_character(networks.Lstm(64, 2), "prose", 16), 1_500, 8, 0.01
+    ),
+    "mlp-batch-8": Workload(
+        lambda: tasks.classify(networks.mlp(768, 64, 32, 10), data.cifar()), 4_000, 8, 0.01
+    ),
+    "vae-cifar": Workload(tasks.autoencode_grey, 1_200, 32),
+    "diffusion-fashion": Workload(
+        lambda: tasks.denoise(networks.ConvDenoiser(1), data.fashion()), 1_000, 12
+    ),
+    "colouring-unscaled": Workload(tasks.colour, 2_500, 32),
+    "word-vectors": Workload(lambda: tasks.skip_gram("prose", 32, 0.05), 2_500, 48),
+    "bert-head-1-epoch": fine_tuning(lambda: tasks.name_package(examples=None), 16),
+    "pythia-3-epochs": fine_tuning(lambda: tasks.tune_pythia("code", examples=266), 4),
+    "pythia-lora-prose": fine_tuning(lambda: tasks.tune_pythia("prose", lora=True), 4),
 }
 
 WORKLOADS = DEVELOP | REPORT

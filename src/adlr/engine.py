@@ -15,7 +15,7 @@ from adlr.directions import Direction
 from adlr.ledger import KEY, Ledger
 from adlr.reductions import gradient_size
 from adlr.rules import Rule
-from adlr.scalars import Scalar, maximum, minimum, ratio, read, where, write
+from adlr.scalars import Scalar, clamp, maximum, minimum, ratio, read, where, write
 from adlr.schedule import Clock, run_length, tick
 
 
@@ -85,7 +85,7 @@ def unpack(ledger: Ledger, rule: Rule, on_host: bool = True) -> tuple[Clock, Any
 
 def applied_rate(ledger: Ledger, rule: Rule, state: Any, clock: Clock) -> Scalar:
     floor = ledger["min_lr"] * minimum(1.0, clock.warmth)
-    return minimum(maximum(rule.rate(state, clock), floor), ledger["max_lr"]) * clock.factor
+    return clamp(floor, rule.rate(state, clock), ledger["max_lr"]) * clock.factor
 
 
 def fastest_lr(groups: list[Group], on_host: bool = True) -> Scalar:

@@ -1,6 +1,8 @@
 """The three optimizers."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Literal, Unpack
 
 from torch import Tensor, nn
@@ -8,16 +10,23 @@ from torch.optim.optimizer import ParamsT
 
 from adlr.base import RuleOptimizer, SharedOptions
 from adlr.checks import require_choice
+from adlr.directions import Direction
 from adlr.directions.adamw import AdamW
 from adlr.directions.muon import Muon, is_orthogonalised
 from adlr.directions.sgd import Sgd
 from adlr.directions.velocity import Velocity
 from adlr.matrices import hidden_matrices
+from adlr.rules import Rule
 from adlr.rules.caffe import Caffe
 from adlr.rules.drift import Drift
 from adlr.rules.paper import Paper
 
-RULES = {"drift": (Drift, Sgd), "paper": (Paper, Sgd), "caffe": (Caffe, Velocity)}
+RULES: dict[str, tuple[Callable[..., Rule], Callable[[], Direction]]] = {
+    # Less headroom, since SGD spends its step on a few weights and bounds no single gradient.
+    "drift": (partial(Drift, headroom=0.7), Sgd),
+    "paper": (Paper, Sgd),
+    "caffe": (Caffe, Velocity),
+}
 BETAS = (0.85, 0.99)
 EPS = 1e-12  # far below AdamW's 1e-8, so that scaling the loss down changes nothing
 

@@ -32,6 +32,10 @@ def maximum(a: Scalar, b: Scalar) -> Scalar:
     return where(a > b, a, b)
 
 
+def clamp(low: Scalar, x: Scalar, high: Scalar) -> Scalar:
+    return minimum(maximum(low, x), high)
+
+
 def lerp(start: Scalar, end: Scalar, weight: Scalar) -> Scalar:
     return start + weight * (end - start)
 

@@ -6,7 +6,7 @@ from adlr.scalars import Scalar, maximum, minimum, ratio, where
 
 HOLD = 0.25  # the part of `total_steps` before the annealing starts
 OVERTIME = 0.05  # the multiplier past `total_steps`
-OPEN_END = (1_000, 3)  # with no sign of an end, a run lasts 1,000 steps or 3 times its age
+OPEN_END = (1_000, 10)  # with no sign of an end, a run lasts 1,000 steps or 10 times its age
 ROUNDING = 1e-6  # chained schedulers miss their own peak by a few last digits
 
 

@@ -14,20 +14,22 @@ from adlr.directions import Direction
 from adlr.kernels import blend
 from adlr.reductions import flatten
 from adlr.sample import samples, thin
-from adlr.scalars import Flag, Scalar, exp, lerp, log, maximum, minimum, ratio, sqrt, where
+from adlr.scalars import Flag, Scalar, clamp, exp, lerp, log, maximum, minimum, ratio, sqrt, where
 from adlr.schedule import Clock
 
 START = 2e-3  # the first step, over the size of the weights
 SMALLEST_SIZE = 0.01  # tinier weights say nothing of how far they must go
-WALK = (4.5, 0.4)  # the ceiling is 4.5 sizes over steps**0.4: a random walk then covers a few
+PRIOR = (4.5, 0.4)  # 4.5 sizes over steps**0.4: at this rate a random walk covers a few sizes
+FLOOR = 0.3  # of the highest rate so far
 TRAIL = 3.0  # the anchor trails the weights by about a quarter of the run so far
 SMOOTHING = 0.15
-SLACK = (0.04, 1.0)  # the disagreement to put up with, and how much more at the ceiling
+LEAST_SLACK = 0.04  # the disagreement to put up with at rates far below the prior
+SLACK = (0.3, 0.25)  # that at the prior, and how much less for each factor of e above it
 GAIN = 0.25
-PATIENCE = 20.0  # steps of disagreement after which the gain has fallen to an eighth
-AGEING = 0.15  # what a step of agreement counts toward that
+PATIENCE = (20.0, 1 / 40, 150.0)  # the gain fades over a fortieth of the run, kept within these
+AGEING = 0.15  # what a step of agreement counts toward it; one of disagreement counts 1
 CLIMB = (0.05, 60.0, 0.3)  # the fastest change per step is 60 / steps, kept within these
-FLOOR = 0.3  # of the highest rate so far
+BRAKE = 2.0  # how much that slows toward the prior
 SPARSEST = 17  # steps between measurements, in the end; a prime, so as not to beat with epochs
 THINNING = 25  # steps after which that interval grows by one
 
@@ -50,6 +52,8 @@ class DriftState(NamedTuple):
 
 @dataclass(frozen=True)
 class Drift:
+    headroom: float = 1.5  # the ceiling, over the prior
+
     name: ClassVar[str] = "drift"
     State: ClassVar[Any] = DriftState
     sums: ClassVar[int] = 6
@@ -86,7 +90,8 @@ class Drift:
         steps = minimum(clock.step - state.last_step, 2 * SPARSEST)
         observed = _observe(state, sums, clock.applied)
         pull = where(state.measurements == 0, 1.0, TRAIL * steps / (clock.step + TRAIL * steps))
-        return _steer(observed, clock, steps, length)._replace(last_step=clock.step, pull=pull)
+        steered = _steer(observed, clock, steps, length, self.headroom)
+        return steered._replace(last_step=clock.step, pull=pull)
 
     def remember(self, batch: Batch, state: DriftState, direction: Direction, valid: Flag) -> None:
         for sample in samples(batch):
@@ -117,25 +122,31 @@ def _observe(state: DriftState, sums: list[Scalar], applied: Scalar) -> DriftSta
     )
 
 
-def _steer(state: DriftState, clock: Clock, steps: Scalar, length: Scalar) -> DriftState:
+def _steer(
+    state: DriftState, clock: Clock, steps: Scalar, length: Scalar, headroom: float
+) -> DriftState:
     warmth = minimum(1.0, clock.warmth)
-    unit = ratio(warmth * state.size, sqrt(state.power))
-    ceiling = WALK[0] * unit / length ** WALK[1]
-    rate = where(state.rate == 0, START * unit, state.rate)
-    slack = SLACK[0] + SLACK[1] * (warmth * minimum(ratio(rate, ceiling), 1.0)) ** 2
-    room = maximum(-1.0, (state.signal + slack) / sqrt(slack))
+    unit = ratio(state.size, sqrt(state.power))  # the rate at which one gradient moves one size
+    prior = PRIOR[0] * unit / length ** PRIOR[1]
+    rate = where(state.rate == 0, warmth * START * unit, state.rate)
+    height = maximum(ratio(rate, prior), 1e-30)
+    # Disagreement at a tiny rate marks weights that are trained already, and gets little slack.
+    slack = minimum(LEAST_SLACK + height, SLACK[0] - SLACK[1] * log(height))
+    room = maximum(-1.0, (state.signal + slack) / sqrt(maximum(slack, LEAST_SLACK)))
 
-    # A warm-up lifts the rate only while there is room, so nothing winds up behind it.
-    rate = rate * where((room > 0) & (state.rate > 0), ratio(warmth, state.warmth), 1.0)
+    patience = clamp(PATIENCE[0], PATIENCE[1] * length, PATIENCE[2])
     age = state.age + steps * warmth * where(room < 0, 1.0, AGEING)
-    gain = GAIN / (1 + age / PATIENCE) ** 3
-    climb = minimum(maximum(CLIMB[0], CLIMB[1] / length), CLIMB[2])
-    # The same limit on the way down, or a noisy signal would sink the rate by itself.
-    growth = steps * clock.factor * maximum(-climb, minimum(climb, gain * room))
-    # A gradient spike dents the ceiling for a while, and must not drag the rate down for good.
-    headroom = log(where(rate * ceiling > 0, ratio(ceiling, rate), 1.0))
-    headroom = headroom * where(headroom < 0, minimum(1.0, steps * gain), 1.0)
+    gain = GAIN / (1 + age / patience) ** 3
+    # The same limit up and down, or a noisy signal would sink the rate by itself.
+    limit = clamp(CLIMB[0], CLIMB[1] / length, CLIMB[2]) / (1 + BRAKE * height)
+    growth = exp(steps * clock.factor * clamp(-limit, gain * room, limit))
+    # A warm-up lifts the rate only while there is room, so nothing winds up behind it.
+    lift = where((room > 0) & (state.rate > 0), ratio(warmth, state.warmth), 1.0)
+
+    ceiling = warmth * headroom * prior
     # Weights that turn back disagree with the steps behind them however small the rate gets.
     floor = maximum(state.floor, FLOOR * minimum(rate, ceiling))
-    rate = minimum(maximum(rate * exp(growth), minimum(floor, rate)), rate * exp(headroom))
+    # A gradient spike dents the ceiling for a while, and must not drag the rate down for good.
+    highest = where(rate > ceiling, lerp(rate, ceiling, minimum(1.0, steps * gain)), ceiling)
+    rate = minimum(maximum(rate * growth * lift, minimum(floor, rate)), highest)
     return state._replace(rate=rate, floor=floor, ceiling=ceiling, age=age, warmth=warmth)

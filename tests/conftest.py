@@ -1,0 +1,20 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from harness import DRIFT_KINDS, KINDS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    """Each class with each of its rules."""
+    return request.param
+
+
+@pytest.fixture(params=DRIFT_KINDS)
+def drift_kind(request):
+    return request.param

@@ -1,0 +1,96 @@
+"""A small noisy regression, and the optimizers to run on it."""
+
+import io
+from functools import partial
+
+import torch
+from torch import nn
+
+import adlr
+
+KINDS = {
+    "sgd": adlr.AdLR,
+    "adamw": adlr.AdLRAdamW,
+    "muon": adlr.AdLRMuon,
+    "paper": partial(adlr.AdLR, rule="paper", gamma1=1e-4, gamma2=1e-5),
+    "caffe": partial(adlr.AdLR, rule="caffe"),
+}
+DRIFT_KINDS = ("sgd", "adamw", "muon")
+
+
+def network(seed=0, dtype=torch.float32, width=15):
+    torch.manual_seed(seed)
+    layers = nn.Linear(6, width), nn.Tanh(), nn.Linear(width, 9), nn.Tanh(), nn.Linear(9, 1)
+    return nn.Sequential(*layers).to(dtype)
+
+
+def batch(step, size=32):
+    random = torch.Generator().manual_seed(step)
+    x = torch.randn(size, 6, generator=random)
+    noise = 0.3 * torch.randn(size, 1, generator=random)
+    return x, x[:, :1].sin() + x[:, 1:2] * x[:, 2:3].tanh() + noise
+
+
+def loss_on(model, x, y):
+    weight = next(model.parameters())
+    error = model(x.to(weight.device, weight.dtype)) - y.to(weight.device)
+    return error.square().mean()
+
+
+def held_out(model):
+    """About 0.9 untrained; the noise alone gives 0.09."""
+    with torch.no_grad():
+        return loss_on(model, *batch(10**6, 2_000)).item()
+
+
+def backward(model, step, scale=1.0):
+    model.zero_grad()
+    loss = loss_on(model, *batch(step))
+    (scale * loss).backward()
+    return loss
+
+
+def train(model, optimizer, steps, scheduler=None, scale=1.0):
+    """Takes a count or a range of steps, and gives `current_lr` after each."""
+    rates = []
+    for step in range(steps) if isinstance(steps, int) else steps:
+        backward(model, step, scale)
+        optimizer.step()
+        rates.append(adlr.current_lr(optimizer))
+        if scheduler:
+            scheduler.step()
+    return rates
+
+
+def setup(kind, dtype=torch.float32, seed=0, **options):
+    model = network(seed, dtype)
+    return model, KINDS[kind](model.parameters(), **options)
+
+
+def trained(kind, steps, dtype=torch.float32, seed=0, scale=1.0, **options):
+    model, optimizer = setup(kind, dtype, seed, **options)
+    train(model, optimizer, steps, scale=scale)
+    return model, optimizer
+
+
+def flat(model):
+    weights = model.parameters() if isinstance(model, nn.Module) else model
+    return torch.cat([weight.detach().reshape(-1) for weight in weights])
+
+
+def through_file(content):
+    file = io.BytesIO()
+    torch.save(content, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def assert_same_state(a, b):
+    """For two `state_dict`s, bit for bit."""
+
+    def split(state):
+        ledger = dict(state["param_groups"][0]["adlr"])
+        return [state["state"], ledger.pop("clock"), ledger.pop("numbers")], ledger
+
+    (tensors_a, rest_a), (tensors_b, rest_b) = split(a), split(b)
+    torch.testing.assert_close(tensors_a, tensors_b, rtol=0, atol=0)
+    assert rest_a == rest_b

@@ -1,0 +1,134 @@
+"""What each of two gloo ranks runs for test_distributed.py. It saves what it saw, by scenario."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+import adlr
+from adlr.shards import whole
+from harness import KINDS, batch, flat, loss_on, network
+
+STEPS, MIDWAY = 60, 30
+OPTIONS = {"total_steps": STEPS, "weight_decay": 0.01}
+
+
+def model():
+    return network(dtype=torch.float64, width=37)  # 37, 9 and 1 rows: all shard unevenly
+
+
+def run(net, optimizer, steps=range(STEPS), spoil=None):
+    rates, calls = [], []
+    for step in steps:
+        optimizer.zero_grad()
+        loss_on(net, *(column.chunk(2)[dist.get_rank()] for column in batch(step))).backward()
+        if spoil:
+            spoil()
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+            optimizer.step()
+        calls.append([call.args[0].numel() for call in all_reduce.call_args_list])
+        rates.append(adlr.current_lr(optimizer))
+    return {"rates": rates, "collectives": calls, "weights": flat(map(whole, net.parameters()))}
+
+
+def ddp(kind):
+    net = DistributedDataParallel(model())
+    return run(net, KINDS[kind](net.parameters(), **OPTIONS))
+
+
+def sharded(kind):
+    net = fully_shard(model(), mesh=init_device_mesh("cpu", (2,)))
+    return net, KINDS[kind](net.parameters(), **OPTIONS)
+
+
+def fsdp2(kind):
+    return run(*sharded(kind))
+
+
+def fsdp2_sampled(kind):
+    with mock.patch("adlr.base.LARGE", 0):
+        return fsdp2(kind)
+
+
+def fsdp2_resumed(kind):
+    folder = Path(sys.argv[2], kind)
+    with mock.patch("adlr.base.LARGE", 0):
+        net, optimizer = sharded(kind)
+        run(net, optimizer, range(MIDWAY))
+        dcp.save(dict(zip("mo", get_state_dict(net, optimizer), strict=True)), checkpoint_id=folder)
+        net, optimizer = sharded(kind)
+        state = dict(zip("mo", get_state_dict(net, optimizer), strict=True))
+        dcp.load(state, checkpoint_id=folder)
+        set_state_dict(net, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+        return run(net, optimizer, range(MIDWAY, STEPS))
+
+
+def fsdp2_nan_on_one_rank(kind):
+    net, optimizer = sharded(kind)
+    before = run(net, optimizer, range(3))["weights"]
+
+    def spoil():
+        if dist.get_rank() == 1:
+            net[0].bias.grad.to_local()[0] = torch.nan
+
+    after = run(net, optimizer, [3], spoil)["weights"]
+    return {"moved": not after.equal(before), "skipped": adlr.diagnostics(optimizer)["skipped"]}
+
+
+def fsdp1(kind, use_orig_params=False, **options):
+    net = FullyShardedDataParallel(
+        model(), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+    )
+    options.setdefault("shard_group", net.process_group)
+    return run(net, KINDS[kind](net.parameters(), **OPTIONS, **options))
+
+
+def zero(kind):
+    def build():
+        ours = partial(KINDS[kind], shard_group=dist.group.WORLD, **OPTIONS)
+        return ZeroRedundancyOptimizer(net.parameters(), ours)
+
+    net = DistributedDataParallel(model())
+    optimizer = build()
+    first = run(net, optimizer, range(MIDWAY))
+    optimizer.consolidate_state_dict()
+    saved = [optimizer.state_dict() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(saved)
+    optimizer = build()
+    optimizer.load_state_dict(saved[0])
+    second = run(net, optimizer, range(MIDWAY, STEPS))
+    return second | {"rates": first["rates"] + second["rates"]}
+
+
+SCENARIOS = {
+    **{f.__name__: f for f in (ddp, fsdp2, fsdp2_sampled, fsdp2_resumed, fsdp2_nan_on_one_rank)},
+    "zero": zero,
+    "fsdp1": fsdp1,
+    "fsdp1_original": partial(fsdp1, use_orig_params=True),
+    "fsdp1_no_group": partial(fsdp1, shard_group=None),
+    "fsdp1_original_no_group": partial(fsdp1, use_orig_params=True, shard_group=None),
+}
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
+    seen = {}
+    for name, scenario in SCENARIOS.items():
+        for kind in KINDS:
+            try:
+                seen[name, kind] = scenario(kind)
+            except ValueError as error:
+                seen[name, kind] = {"error": str(error)}
+    torch.save(seen, folder / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,39 @@
+"""Directions for one array. `step` gives the move per unit of rate, and then P g."""
+
+import numpy as np
+
+
+class Sgd:
+    def __init__(self, momentum=0.9):
+        self.momentum, self.velocity = momentum, 0
+
+    def step(self, g):
+        self.velocity = self.momentum * self.velocity + g
+        return self.velocity, g / (1 - self.momentum)
+
+
+class Adam:
+    def __init__(self):
+        self.t = self.mean = self.square = 0
+
+    def step(self, g):
+        self.t += 1
+        self.mean = 0.85 * self.mean + 0.15 * g
+        self.square = 0.99 * self.square + 0.01 * g**2
+        scale = np.sqrt(self.square / (1 - 0.99**self.t)) + 1e-12
+        return self.mean / (1 - 0.85**self.t) / scale, g / scale
+
+
+class Muon:
+    def __init__(self):
+        self.mean = 0
+
+    def step(self, g):
+        self.mean = 0.85 * self.mean + 0.15 * g
+        matrix = (0.15 * g + 0.85 * self.mean).reshape(len(g), -1)
+        # The iteration acts on the singular values alone, which gives an independent route.
+        left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        move = 0.2 * np.sqrt(max(matrix.shape)) * (left * values) @ right
+        return move.reshape(g.shape), np.sign(g)

@@ -1,0 +1,48 @@
+"""One graph, whatever the rate does."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import adlr
+from harness import backward, flat, setup, train
+
+
+def compiled_run(kind, backend, steps, scheduled=False):
+    def build():
+        lr = torch.tensor(1e-3) if scheduled else 1e-3
+        model, optimizer = setup(kind, torch.float64, lr=lr, total_steps=100, weight_decay=0.01)
+        decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99) if scheduled else None
+        return model, optimizer, decay
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend(backend)
+    model, optimizer, decay = build()
+    compiled = torch.compile(optimizer.step, backend=counter, fullgraph=not scheduled)
+    for step in range(steps):
+        if step == 2:
+            graphs = counter.frame_count  # the first step makes the state, so it has its own
+        if step == 7:
+            backward(model, step, torch.nan)
+            compiled()
+        backward(model, step)
+        compiled()
+        if decay:
+            decay.step()
+    assert 0 < counter.frame_count == graphs
+    twin, eager, decay = build()
+    train(twin, eager, steps, decay)
+    torch.testing.assert_close(flat(model), flat(twin))
+    assert adlr.diagnostics(optimizer) == pytest.approx(adlr.diagnostics(eager) | {"skipped": 1})
+
+
+def test_a_step_is_one_graph_that_is_never_recompiled(kind):
+    compiled_run(kind, "aot_eager", 60)
+
+
+def test_a_scheduler_on_a_tensor_lr_does_not_recompile(kind):
+    compiled_run(kind, "eager", 20, scheduled=True)
+
+
+def test_inductor():
+    compiled_run("adamw", "inductor", 60)

@@ -1,0 +1,78 @@
+import pytest
+import torch
+
+import adlr
+from harness import backward, flat, held_out, setup, train, trained
+
+
+def test_a_ceiling_holds(kind):
+    rates = train(*setup(kind, lr=1e-4, max_lr=5e-4), 100)
+    assert max(rates) == 5e-4
+
+
+def test_a_floor_holds(kind):
+    rates = train(*setup(kind, min_lr=0.02), 100)
+    assert min(rates) == 0.02
+
+
+def test_equal_bounds_make_adamw_torchs():
+    ours, _ = trained("adamw", 50, torch.float64, min_lr=0.01, max_lr=0.01, weight_decay=0.1)
+    theirs, _ = setup("adamw", torch.float64)
+    optimizer = torch.optim.AdamW(theirs.parameters(), 0.01, (0.85, 0.99), 1e-12, weight_decay=0.1)
+    for step in range(50):
+        backward(theirs, step)
+        optimizer.step()
+    torch.testing.assert_close(flat(ours), flat(theirs))
+
+
+def test_adapting_stops_and_starts_again(kind):
+    model, optimizer = trained(kind, 10)
+    held = adlr.current_lr(optimizer)
+    adlr.set_adapting(optimizer, False)
+    assert set(train(model, optimizer, range(10, 30))) == {held}
+    adlr.set_adapting(optimizer, True)
+    assert len(set(train(model, optimizer, range(30, 50)))) > 1
+
+
+def test_drift_has_no_rate_to_hold_before_its_first_step(drift_kind):
+    with pytest.raises(ValueError, match="no rate to hold"):
+        adlr.set_adapting(setup(drift_kind)[1], False)
+
+
+def test_the_signal_goes_from_travel_to_jitter(drift_kind):
+    model, optimizer = trained(drift_kind, 10)
+    assert adlr.diagnostics(optimizer)["signal"] > 0
+    train(model, optimizer, range(10, 1_000))
+    assert -1.5 < adlr.diagnostics(optimizer)["signal"] < 0
+
+
+def test_the_average_is_the_weighted_mean_of_the_path(kind):
+    model, optimizer = setup(kind, torch.float64, average=True)
+    path = []
+    for step in range(30):
+        train(model, optimizer, [step])
+        path.append(flat(model))
+    weights = (torch.arange(1.0, 31).double()[:, None] + torch.arange(4)).prod(1)
+    with adlr.averaged(optimizer):
+        torch.testing.assert_close(flat(model), weights @ torch.stack(path) / weights.sum())
+    assert flat(model).equal(path[-1])
+
+
+def test_the_average_beats_the_last_weights(drift_kind):
+    model, optimizer = trained(drift_kind, 600, average=True)
+    last = held_out(model)
+    with adlr.averaged(optimizer):
+        assert held_out(model) < last
+
+
+def test_the_weights_come_back_after_an_error():
+    model, optimizer = trained("adamw", 20, average=True)
+    before = flat(model)
+    with pytest.raises(KeyError), adlr.averaged(optimizer):
+        raise KeyError
+    assert flat(model).equal(before)
+
+
+def test_no_average_is_an_error():
+    with pytest.raises(ValueError, match="average=True"), adlr.averaged(setup("sgd")[1]):
+        pass

@@ -1,0 +1,74 @@
+"""Two real gloo ranks on 127.0.0.1, against one process on the joined batch."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import ranks
+from harness import KINDS, flat, train
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    workers = [subprocess.Popen([sys.executable, ranks.__file__, r, folder], env=env) for r in "01"]
+    try:
+        assert [worker.wait(300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    both = [torch.load(folder / f"{rank}.pt") for rank in "01"]
+    return lambda *key: [results[key] for results in both]
+
+
+def assert_equals_one_process(both, kind, flattened=False):
+    model = ranks.model()
+    rates = train(model, KINDS[kind](model.parameters(), **ranks.OPTIONS), ranks.STEPS)
+    assert both[0]["rates"] == both[1]["rates"]
+    assert both[0]["rates"] == pytest.approx(rates, rel=1e-3 if flattened else 1e-6)
+    if not flattened:  # FSDP1 pads its shards with zeros, which count as weights
+        torch.testing.assert_close(both[1]["weights"], flat(model))
+
+
+@pytest.mark.parametrize("scenario", ["ddp", "fsdp2", "zero"])
+def test_ranks_agree_with_one_process(seen, scenario, kind):
+    assert_equals_one_process(seen(scenario, kind), kind)
+
+
+def test_the_sample_does_not_depend_on_sharding(seen, kind, monkeypatch):
+    monkeypatch.setattr("adlr.base.LARGE", 0)
+    assert_equals_one_process(seen("fsdp2_sampled", kind), kind)
+
+
+def test_a_sharded_resume_is_bit_identical(seen, kind):
+    resumed, whole = (seen(name, kind)[1] for name in ("fsdp2_resumed", "fsdp2_sampled"))
+    assert resumed["weights"].equal(whole["weights"])
+
+
+def test_a_nan_on_one_rank_skips_the_step_on_all(seen, kind):
+    assert seen("fsdp2_nan_on_one_rank", kind) == [{"moved": False, "skipped": 1}] * 2
+
+
+@pytest.mark.parametrize("scenario", ["fsdp1", "fsdp1_original"])
+def test_fsdp1_with_its_group(seen, scenario, kind):
+    if kind in ("muon", "caffe"):
+        assert all("use FSDP2" in rank["error"] for rank in seen(scenario, kind))
+    else:
+        assert_equals_one_process(seen(scenario, kind), kind, flattened=True)
+
+
+@pytest.mark.parametrize("scenario", ["fsdp1_no_group", "fsdp1_original_no_group"])
+def test_fsdp1_without_its_group_is_refused(seen, scenario, kind):
+    assert all("pass shard_group" in rank["error"] for rank in seen(scenario, kind))
+
+
+@pytest.mark.parametrize(("scenario", "count"), [("ddp", 0), ("fsdp2", 1), ("zero", 1)])
+def test_one_small_collective_at_most(seen, scenario, count, kind):
+    count += (scenario, kind) == ("fsdp2", "caffe")  # its shards must first agree on their ranges
+    for sizes in seen(scenario, kind)[0]["collectives"]:
+        assert len(sizes) == count
+        assert sum(sizes) < 200

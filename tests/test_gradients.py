@@ -1,0 +1,113 @@
+"""Missing, zero and non-finite gradients, closures, and what `step` leaves alone."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+
+import adlr
+from harness import assert_same_state, backward, batch, flat, loss_on, setup, train, trained
+
+
+@pytest.fixture(params=["floats", "tensors"])
+def arithmetic(request, monkeypatch):
+    """CUDA never branches on a value, but masks. That path runs on the CPU too."""
+    if request.param == "tensors":
+        monkeypatch.setattr("adlr.engine._can_read", lambda device: False)
+
+
+@pytest.mark.usefixtures("arithmetic")
+@pytest.mark.parametrize("when", [0, 1, 7])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_non_finite_gradient_skips_the_step_whole(kind, bad, when):
+    options = {"weight_decay": 0.1, "total_steps": 20, "average": True}
+    model, optimizer = trained(kind, when, **options)
+    backward(model, 99)
+    model[2].weight.grad[3, 5] = bad
+    optimizer.step()
+    train(model, optimizer, range(when, 12))
+    clean, clean_optimizer = trained(kind, 12, **options)
+    assert flat(model).equal(flat(clean))
+    assert adlr.diagnostics(optimizer) == adlr.diagnostics(clean_optimizer) | {"skipped": 1}
+
+
+def test_a_non_finite_gradient_is_caught_outside_the_sample(drift_kind, monkeypatch):
+    monkeypatch.setattr("adlr.base.LARGE", 0)
+    model, optimizer = trained(drift_kind, 100)
+    before = flat(model)
+    for _ in range(3):
+        backward(model, 0)
+        model[2].weight.grad[0, 1] = torch.nan
+        optimizer.step()
+    assert flat(model).equal(before)
+    assert adlr.diagnostics(optimizer)["skipped"] == 3
+
+
+@pytest.mark.parametrize("when", [0, 7])
+@pytest.mark.parametrize("set_to_none", [True, False], ids=["missing", "zero"])
+def test_a_step_without_gradients_changes_nothing(kind, when, set_to_none):
+    model, optimizer = trained(kind, when, weight_decay=0.1)
+    backward(model, 0)
+    optimizer.zero_grad(set_to_none)
+    optimizer.step()
+    train(model, optimizer, range(when, 12))
+    clean, clean_optimizer = trained(kind, 12, weight_decay=0.1)
+    assert flat(model).equal(flat(clean))
+    assert_same_state(optimizer.state_dict(), clean_optimizer.state_dict())
+
+
+def test_tensor_arithmetic_equals_float_arithmetic(kind, monkeypatch):
+    options = {"dtype": torch.float64, "weight_decay": 0.1, "total_steps": 120}
+    expected, _ = trained(kind, 120, **options)
+    monkeypatch.setattr("adlr.engine._can_read", lambda device: False)
+    torch.testing.assert_close(flat(trained(kind, 120, **options)[0]), flat(expected))
+
+
+@pytest.mark.parametrize("weight_decay", [0, 0.1])
+def test_gradients_are_neither_changed_nor_aliased(kind, weight_decay):
+    model, optimizer = setup(kind, weight_decay=weight_decay)
+    for step in range(12):
+        optimizer.zero_grad(set_to_none=False)
+        loss_on(model, *batch(step)).backward()
+        grads = [weight.grad for weight in model.parameters()]
+        before = flat(grads)
+        optimizer.step()
+        assert flat(grads).equal(before)
+    assert flat(model).equal(flat(trained(kind, 12, weight_decay=weight_decay)[0]))
+
+
+def test_a_closure_is_called_once_and_first_with_gradients_on(kind):
+    model, optimizer = setup(kind)
+    losses = []
+
+    def closure():
+        losses.append(backward(model, len(losses)))
+        return losses[-1]
+
+    for step in range(8):
+        with torch.no_grad():
+            assert optimizer.step(closure) is losses[step]
+    assert len(losses) == 8
+    assert flat(model).equal(flat(trained(kind, 8)[0]))
+
+
+def test_lr_is_never_written(kind):
+    _, optimizer = trained(kind, 20, total_steps=30, lr=0.002)
+    assert optimizer.param_groups[0]["lr"] == 0.002
+
+
+def test_the_reported_rate_is_the_applied_one(kind):
+    """With no momentum, each direction's move shows its rate."""
+    options = {"betas": (0.0, 0.0)} if kind in ("adamw", "muon") else {"momentum": 0.0}
+    model, optimizer = setup(kind, torch.float64, total_steps=40, **options)
+    lags = kind in ("paper", "caffe")
+    assert adlr.current_lr(optimizer) == (1e-3 if lags else 0.0)
+    for step in range(40):
+        backward(model, step)
+        bias = model[0].bias
+        before, announced = deepcopy(bias.detach()), adlr.current_lr(optimizer)
+        optimizer.step()
+        rate = announced if lags else adlr.current_lr(optimizer)
+        unit = bias.grad.sign() if "betas" in options else bias.grad
+        assert type(rate) is float
+        torch.testing.assert_close(before - bias.detach(), rate * unit, rtol=1e-5, atol=1e-14)

@@ -1,0 +1,101 @@
+"""Each rule and direction against its float64 twin, after every one of 200 steps."""
+
+import numpy as np
+import pytest
+import torch
+
+import adlr
+from harness import KINDS, backward, flat, network, train
+from references import directions, rules
+from references.drift import Drift
+
+STEPS = 200
+
+
+def arrays(tensors):
+    return [tensor.detach().numpy().copy() for tensor in tensors]
+
+
+def follow(model, optimizer, twin, steps=STEPS, sign=lambda step: 1):
+    for step in range(steps):
+        backward(model, step, sign(step))
+        twin.step(arrays(weight.grad for weight in model.parameters()))
+        optimizer.step()
+        np.testing.assert_allclose(flat(model), rules.joined(twin.weights), rtol=1e-8, atol=1e-10)
+        assert adlr.current_lr(optimizer) == pytest.approx(twin.rate, rel=1e-8)
+
+
+@pytest.mark.parametrize("product", ["cosine", "raw"])
+@pytest.mark.parametrize("gammas", [(1e-2, 1e-3, 1e-2), (2e-2, 0.0, 0.5)], ids=["eq4", "eq3"])
+def test_paper_with_resets(product, gammas):
+    model = network(dtype=torch.float64)
+    twin = rules.Paper(arrays(model.parameters()), 1e-3, 0.5, 0.01, gammas, product == "raw")
+    options = dict(zip(("gamma1", "gamma2", "gamma3"), gammas, strict=True), product=product)
+    optimizer = adlr.AdLR(model.parameters(), 1e-3, 0.5, 0.01, "paper", **options)
+    follow(model, optimizer, twin, sign=lambda step: -1 if step % 2 and step < 20 else 1)
+    assert twin.resets > 0
+
+
+def test_paper_defaults_are_the_published_gammas():
+    model = network(dtype=torch.float64)
+    twin = rules.Paper(arrays(model.parameters()), 1e-3, 0.9, 0)
+    follow(model, adlr.AdLR(model.parameters(), rule="paper"), twin)
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+def test_paper_without_gammas_is_sgd(momentum):
+    ours, theirs = network(dtype=torch.float64), network(dtype=torch.float64)
+    settings = {"lr": 0.01, "momentum": momentum, "weight_decay": 0.01}
+    optimizer = adlr.AdLR(ours.parameters(), rule="paper", gamma1=0, gamma2=0, gamma3=0, **settings)
+    sgd = torch.optim.SGD(theirs.parameters(), **settings)
+    for step in range(STEPS):
+        train(ours, optimizer, [step])
+        backward(theirs, step)
+        sgd.step()
+        torch.testing.assert_close(flat(ours), flat(theirs), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("lr", [1e-5, 1e-2])
+def test_caffe(lr):
+    model = network(dtype=torch.float64)
+    twin = rules.Caffe(arrays(model.parameters()), lr, 0.9, 0.004)
+    follow(model, adlr.AdLR(model.parameters(), lr, 0.9, 0.004, "caffe"), twin)
+
+
+def test_caffe_falls_back_and_keeps_its_sum():
+    weight = torch.zeros(8, dtype=torch.float64)
+    optimizer = adlr.AdLR([weight], 1e-5, momentum=0.0, rule="caffe")
+    twin = rules.Caffe(arrays([weight]), 1e-5, 0.0, 0.0)
+    for step in range(60):
+        weight.grad = torch.linspace(-1, 2, 8).double() * (-1 if step < 20 and step % 2 else 1)
+        twin.step(arrays([weight.grad]))
+        optimizer.step()
+        assert adlr.current_lr(optimizer) == pytest.approx(twin.rate, rel=1e-8)
+    assert twin.fallbacks > 0
+    assert twin.rate > 1e-5
+
+
+def drift_twin(kind, model, weight_decay, total_steps, stride=1):
+    def direction(weight):
+        if kind == "muon" and weight.ndim > 1 and len(weight) > 1:
+            return directions.Muon()
+        return directions.Sgd() if kind == "sgd" else directions.Adam()
+
+    weights = arrays(model.parameters())
+    return Drift(weights, list(map(direction, weights)), weight_decay, total_steps, stride)
+
+
+@pytest.mark.parametrize("total_steps", [None, STEPS])
+@pytest.mark.parametrize("weight_decay", [0.0, 0.02])
+def test_drift(drift_kind, weight_decay, total_steps):
+    model = network(dtype=torch.float64)
+    twin = drift_twin(drift_kind, model, weight_decay, total_steps)
+    options = {"weight_decay": weight_decay, "total_steps": total_steps}
+    follow(model, KINDS[drift_kind](model.parameters(), **options), twin)
+
+
+def test_drift_on_a_sample(drift_kind, monkeypatch):
+    monkeypatch.setattr("adlr.base.LARGE", 0)
+    model = network(dtype=torch.float64, width=40)
+    twin = drift_twin(drift_kind, model, 0.0, 500, stride=17)
+    follow(model, KINDS[drift_kind](model.parameters(), total_steps=500), twin, 500)

@@ -1,0 +1,60 @@
+"""timm needs torchvision, so `.ci/oldest` runs these in an environment of its own."""
+
+import pytest
+import torch
+
+import adlr
+from harness import flat, through_file
+from snippets import run_recipe
+
+timm = pytest.importorskip("timm", reason="run by .ci/oldest")
+STEPS = 80
+
+
+def build(name):
+    from timm.scheduler import CosineLRScheduler
+
+    torch.manual_seed(0)
+    sizes = {"img_size": 8, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_classes": 4}
+    model = timm.create_model("vit_tiny_patch16_224", **sizes)
+    optimizer = run_recipe("timm", timm=timm, model=model)["optimizer"]
+    if name != "adlradamw":
+        optimizer = timm.optim.create_optimizer_v2(model, name, layer_decay=0.8)
+    return model, optimizer, CosineLRScheduler(optimizer, STEPS, warmup_t=8, warmup_lr_init=1e-5)
+
+
+def fit(model, optimizer, scheduler, steps):
+    random = torch.Generator().manual_seed(0)
+    x, y = torch.randn(16, 3, 8, 8, generator=random), torch.arange(16) % 4
+    log = []
+    for step in steps:
+        scheduler.step(step)
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        log.append((loss.item(), adlr.current_lr(optimizer)))
+    return zip(*log, strict=True)
+
+
+@pytest.mark.parametrize("name", ["adlr", "adlradamw", "adlrmuon"])
+def test_the_factory_and_the_cosine_schedule(name):
+    model, optimizer, scheduler = build(name)
+    assert type(optimizer).__name__.lower() == name
+    losses, rates = fit(model, optimizer, scheduler, range(STEPS // 2))
+    saved = through_file([model.state_dict(), optimizer.state_dict()])
+    last_losses, last_rates = fit(model, optimizer, scheduler, range(STEPS // 2, STEPS))
+    assert last_losses[-1] < 0.5 * losses[0]
+    assert rates[0] < 0.01 * max(rates) > last_rates[-1]
+
+    resumed, optimizer, scheduler = build(name)
+    resumed.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    fit(resumed, optimizer, scheduler, range(STEPS // 2, STEPS))
+    assert flat(resumed).equal(flat(model))
+
+
+def test_muon_leaves_out_the_tokens_patches_and_head():
+    model = build("adlradamw")[0]
+    hidden = set(adlr.AdLRMuon(model).param_groups[0]["params"])
+    assert hidden == {weight for weight in model.blocks.parameters() if weight.ndim == 2}
