@@ -1,8 +1,7 @@
 import pytest
 import torch
-from hypothesis import settings
-
 from harness import DRIFT_KINDS, KINDS
+from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from harness import KINDS, batch, flat, loss_on, network
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -16,7 +17,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import adlr
 from adlr.shards import whole
-from harness import KINDS, batch, flat, loss_on, network
 
 STEPS, MIDWAY = 60, 30
 OPTIONS = {"total_steps": STEPS, "weight_decay": 0.01}

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 import torch
+from harness import KINDS, flat, network
 
 import adlr
-from harness import KINDS, flat, network
 
 
 @pytest.mark.parametrize(

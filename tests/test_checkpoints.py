@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from harness import KINDS, assert_same_state, flat, network, setup, through_file, train, trained
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import adlr
-from harness import KINDS, assert_same_state, flat, network, setup, through_file, train, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

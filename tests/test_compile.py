@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from harness import backward, flat, setup, train
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import adlr
-from harness import backward, flat, setup, train
 
 
 def compiled_run(kind, backend, steps, scheduled=False):

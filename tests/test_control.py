@@ -1,8 +1,8 @@
 import pytest
 import torch
+from harness import backward, flat, held_out, setup, train, trained
 
 import adlr
-from harness import backward, flat, held_out, setup, train, trained
 
 
 def test_a_ceiling_holds(kind):

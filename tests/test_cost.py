@@ -2,11 +2,10 @@
 
 import pytest
 import torch
+from harness import KINDS
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-
-from harness import KINDS
 
 READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "nonzero"}
 

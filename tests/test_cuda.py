@@ -1,8 +1,8 @@
 import pytest
 import torch
+from harness import KINDS, backward, flat, network, through_file, train, trained
 
 import adlr
-from harness import KINDS, backward, flat, network, through_file, train, trained
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 OPTIONS = {"total_steps": 80, "weight_decay": 0.01}

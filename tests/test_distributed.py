@@ -5,9 +5,8 @@ import subprocess
 import sys
 
 import pytest
-import torch
-
 import ranks
+import torch
 from harness import KINDS, flat, train
 
 

@@ -3,10 +3,10 @@ import re
 
 import pytest
 import torch
+from snippets import ROOT, examples
 from torch import nn
 
 import adlr
-from snippets import ROOT, examples
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

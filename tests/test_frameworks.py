@@ -6,14 +6,14 @@ import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.tracking import GeneralTracker
+from harness import batch, flat, held_out, loss_on, network, setup, train, trained
 from lightning.pytorch.loggers import CSVLogger
 from peft import LoraConfig, get_peft_model
+from snippets import run_recipe
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import adlr
 from adlr.integrations.transformers import log_applied_rate
-from harness import batch, flat, held_out, loss_on, network, setup, train, trained
-from snippets import run_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 

@@ -4,9 +4,9 @@ from copy import deepcopy
 
 import pytest
 import torch
+from harness import assert_same_state, backward, batch, flat, loss_on, setup, train, trained
 
 import adlr
-from harness import assert_same_state, backward, batch, flat, loss_on, setup, train, trained
 
 
 @pytest.fixture(params=["floats", "tensors"])

@@ -2,9 +2,9 @@ from itertools import permutations
 
 import pytest
 import torch
+from harness import KINDS, backward, flat, held_out, network, train
 
 import adlr
-from harness import KINDS, backward, flat, held_out, network, train
 
 
 def quadratic_run(kind, sizes, groups):

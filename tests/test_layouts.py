@@ -1,8 +1,7 @@
 import pytest
 import torch
-from torch import nn
-
 from harness import KINDS, flat, through_file
+from torch import nn
 
 LAST, FIRST = torch.channels_last, torch.contiguous_format
 

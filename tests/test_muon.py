@@ -3,11 +3,11 @@
 import pytest
 import torch
 import transformers
+from harness import network
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import adlr
-from harness import network
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
+from harness import KINDS, backward, batch, flat, held_out, loss_on, setup, through_file, trained
 
 import adlr
-from harness import KINDS, backward, batch, flat, held_out, loss_on, setup, through_file, trained
 
 HALVES = [torch.bfloat16, torch.float16]
 

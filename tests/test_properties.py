@@ -4,11 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
+from harness import KINDS, assert_same_state, flat, through_file
 from hypothesis import given
 from hypothesis import strategies as st
 
 import adlr
-from harness import KINDS, assert_same_state, flat, through_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:AdLRMuon found no")
 

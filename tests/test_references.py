@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-
-import adlr
 from harness import KINDS, backward, flat, network, train
 from references import directions, rules
 from references.drift import Drift
+
+import adlr
 
 STEPS = 200
 

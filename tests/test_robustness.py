@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from harness import KINDS, backward, batch, flat, held_out, loss_on, network, setup, train, trained
 from torch import nn
 
 import adlr
-from harness import KINDS, backward, batch, flat, held_out, loss_on, network, setup, train, trained
 
 STEPS = 600
 GOOD = 0.125  # the noise alone gives 0.09

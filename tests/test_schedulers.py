@@ -2,10 +2,10 @@ import warnings
 
 import pytest
 import torch
+from harness import backward, flat, held_out, setup, train, trained
 from torch.optim import lr_scheduler as lrs
 
 import adlr
-from harness import backward, flat, held_out, setup, train, trained
 
 STEPS = 300
 SCHEDULERS = {

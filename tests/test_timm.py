@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-
-import adlr
 from harness import flat, through_file
 from snippets import run_recipe
+
+import adlr
 
 timm = pytest.importorskip("timm", reason="run by .ci/oldest")
 STEPS = 80

@@ -5,10 +5,10 @@ from copy import deepcopy
 
 import pytest
 import torch
+from harness import flat
 from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 
 import adlr
-from harness import flat
 
 TWINS = {
     torch.optim.SGD: adlr.AdLR,

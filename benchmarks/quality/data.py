@@ -1,17 +1,15 @@
 """Pictures and text for the workloads, cut down so that a run takes seconds."""
 
-import gzip
 import os
 import sysconfig
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
-from adlr.lab.data import cifar10
+from adlr.lab.data import cifar10, idx
 
 STDLIB = Path(sysconfig.get_path("stdlib"))
 PACKAGES = ("asyncio", "email", "logging", "multiprocessing", "unittest", "xml")
@@ -36,17 +34,10 @@ def raw(standardised):
 def fashion():
     """Fashion-MNIST (Xiao, Rasul and Vollgraf) at 14 x 14, from 0 to 1."""
     folder = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
-
-    def read(name, header):
-        data = gzip.decompress((folder / f"{name}-ubyte.gz").read_bytes())
-        return torch.tensor(np.frombuffer(data, np.uint8, offset=header))
-
+    pictures = idx.read(folder)
     return tuple(
-        (
-            F.avg_pool2d(read(f"{split}-images-idx3", 16).view(-1, 1, 28, 28) / 255, 2)[:count],
-            read(f"{split}-labels-idx1", 8).long()[:count],
-        )
-        for split, count in (("train", 60_000), ("t10k", 4_000))
+        (F.avg_pool2d(pixels[:count] / 255, 2), labels[:count])
+        for (pixels, labels), count in ((pictures.train, 60_000), (pictures.test, 4_000))
     )
 
 

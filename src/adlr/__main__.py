@@ -3,7 +3,10 @@
 import sys
 from importlib.util import find_spec
 
-LAB_MODULES = ("filelock", "jinja2", "matplotlib", "pooch", "rich", "sklearn", "tqdm", "typer")
+LAB_MODULES = (
+    *("cryptography", "distributed", "filelock", "jinja2", "matplotlib", "PIL", "pooch"),
+    *("rich", "safetensors", "sklearn", "tabulate", "tqdm", "typer"),
+)
 
 
 def main() -> None:

@@ -1,118 +1,130 @@
 """The commands. torch is imported only inside them, so that `--help` is quick."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
-from functools import partial
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
-from adlr.lab.errors import InputError
-from adlr.lab.settings import Run
+from adlr.lab import options, published
+from adlr.lab.errors import short_errors
+from adlr.lab.settings import Request
 
-COMPARED = ("adlr:drift", "adlr-adamw", "adlr-muon", "adlr:caffe", "sgd", "adam")
-RATES = (1e-2, 1e-3, 1e-4, 1e-5)
+COMPARED = ["adlr:drift", "adlr-adamw", "adlr-muon", "adlr:caffe", "sgd", "adam"]
+OPTIMIZERS = (
+    "NAME[:RULE][,option=value...]. The names: adlr, adlr-adamw, adlr-muon, sgd, adam, adamw, "
+    "adagrad, adadelta, muon, prodigy, schedule-free, or a class's import path."
+)
 
 app = typer.Typer(
     help="Train with optimizers that find their own learning rate, and compare them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
-Data = Annotated[
-    str, Option(help="digits, cifar10 (downloads once), or an official CIFAR-10 folder or archive.")
-]
-Model = Annotated[str, Option(help="small, paper or paper-max-pool.")]
-Steps = Annotated[int, Option(min=1, help="Optimizer steps in a run.")]
-BatchSize = Annotated[int, Option(min=1, help="Pictures in a step.")]
-Augment = Annotated[bool, Option("--augment", help="Shift and mirror the pictures.")]
-Float32 = Annotated[bool, Option("--float32", help="Never use bfloat16.")]
-Gamma = Annotated[float | None, Option(help="For the paper rule.")]
 
-
-@contextmanager
-def short_errors() -> Iterator[None]:
-    try:
-        yield
-    except (InputError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(2) from error
+def _request(context: typer.Context) -> Request:
+    return Request(**{field.name: context.params[field.name] for field in fields(Request)})
 
 
 @app.command()
 @short_errors()
 def train(
-    data: Data = "digits",
-    model: Model = "small",
-    optimizer: Annotated[str, Option(help="adlr, adlr-adamw, adlr-muon, sgd or adam.")] = "adlr",
+    context: typer.Context,
+    data: options.Data = Request.data,
+    model: options.Model = Request.model,
+    task: options.OwnTask = None,
+    optimizer: Annotated[str, Option(help=OPTIMIZERS)] = "adlr",
     rule: Annotated[str | None, Option(help="For adlr: drift (default), paper or caffe.")] = None,
     lr: Annotated[float, Option(help="The starting rate. The drift rule needs none.")] = 1e-3,
-    steps: Steps = 1_000,
+    steps: options.Steps = Request.steps,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For weights and batches.")] = 0,
     out: Annotated[Path | None, Option(help="By default, a folder under runs/.")] = None,
-    batch_size: BatchSize = 100,
-    augment: Augment = False,
-    float32: Float32 = False,
-    gamma1: Gamma = None,
-    gamma2: Gamma = None,
-    gamma3: Gamma = None,
-    product: Annotated[str | None, Option(help="For the paper rule: cosine or raw.")] = None,
+    size: options.Size = None,
+    batch_size: options.BatchSize = Request.batch_size,
+    augment: options.Augment = False,
+    anneal: options.Anneal = False,
+    float32: options.Float32 = False,
+    validation: options.Validation = 0.0,
+    tests: options.Tests = Request.tests,
+    checkpoint_every: options.CheckpointEvery = 30,
+    config: options.Config = None,
 ) -> None:
-    """Train one network, and write OUT/result.json."""
-    from adlr.lab import display, methods, store, sweep
+    """Train one network; write its result and its weights."""
+    from adlr.lab import commands, methods
 
-    given = {"gamma1": gamma1, "gamma2": gamma2, "gamma3": gamma3, "product": product}
-    method = methods.choose(optimizer, rule, lr, {k: v for k, v in given.items() if v is not None})
-    setup, pictures = sweep.prepare(data, model, steps, batch_size, augment, float32)
-    run = Run(setup, method, seed)
-    out = out or Path("runs", f"{setup.data}_{model}_steps={steps}_{run.name}")
-    with (
-        store.claim(out, "train", run.as_json() | {"seed": seed}),
-        display.progress_bar(steps) as show,
-    ):
-        result = sweep.finish(run, pictures, out, partial(show, method.label, 0))
-    if result["test_accuracy"] is None:
-        typer.echo(f"Diverged by step {result['steps_done']}: {out / store.RESULT}")
-    else:
-        typer.echo(f"Test accuracy {result['test_accuracy']:.1%}: {out / store.RESULT}")
+    (method,) = methods.grid([optimizer], [lr], rule)
+    commands.train(_request(context), method, seed, out, checkpoint_every)
+
+
+@app.command(
+    "paper",
+    help="The paper's experiment: compare, with its protocol.",
+    context_settings={"default_map": published.PROTOCOL},
+)
+@app.command()
+@short_errors()
+def compare(
+    context: typer.Context,
+    out: Annotated[Path, Option(help="The folder for results.")] = Path("runs/compare"),
+    data: options.Data = Request.data,
+    model: options.Model = Request.model,
+    task: options.OwnTask = None,
+    optimizer: Annotated[list[str], Option(help=f"{OPTIMIZERS} Repeat it for more.")] = COMPARED,
+    lr: Annotated[list[float], Option(help="A starting rate. Repeat it.")] = published.RATES,
+    seeds: Annotated[int, Option(min=1, max=100_000, help="Runs in each cell.")] = 4,
+    steps: options.Steps = 400,
+    size: options.Size = None,
+    batch_size: options.BatchSize = Request.batch_size,
+    augment: options.Augment = False,
+    anneal: options.Anneal = False,
+    float32: options.Float32 = False,
+    validation: options.Validation = 0.1,
+    tests: options.Tests = Request.tests,
+    workers: Annotated[
+        int | None, Option(min=1, help="Local processes. By default one per GPU, or per core.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, Option(help="The address of a Dask scheduler on a network that you trust.")
+    ] = None,
+    checkpoint_every: options.CheckpointEvery = 30,
+    config: options.Config = None,
+) -> None:
+    """Run optimizers x starting rates x seeds, and report."""
+    from adlr.lab import commands, methods
+
+    cells, estimate = methods.grid(optimizer, lr), context.info_name == "paper"
+    commands.compare(
+        _request(context), cells, seeds, out, checkpoint_every, scheduler, workers, estimate
+    )
+    report(out)
 
 
 @app.command()
 @short_errors()
-def compare(
-    out: Annotated[Path, Option(help="The folder for results.")] = Path("runs/compare"),
-    data: Data = "digits",
-    model: Model = "small",
-    optimizer: Annotated[
-        list[str] | None,
-        Option(help=f"NAME or NAME:RULE; repeat it for more. By default {', '.join(COMPARED)}."),
-    ] = None,
-    lr: Annotated[
-        list[float] | None, Option(help="A starting rate; repeat it. By default 1e-2 to 1e-5.")
-    ] = None,
-    seeds: Annotated[int, Option(min=1, help="Runs in each cell.")] = 3,
-    steps: Steps = 400,
-    batch_size: BatchSize = 100,
-    augment: Augment = False,
-    float32: Float32 = False,
+def report(
+    folder: Annotated[Path, Argument(help="A study, finished or not.")] = Path("runs/compare"),
 ) -> None:
-    """Run optimizers x starting rates x seeds, and write OUT/report.html. Run again to resume."""
-    from adlr.lab import display, report, stats, store, sweep
+    """Write the report from stored results alone."""
+    from adlr.lab import display
+    from adlr.lab.report import publish
 
-    cells = sweep.grid(optimizer or COMPARED, lr or RATES)
-    setup, pictures = sweep.prepare(data, model, steps, batch_size, augment, float32)
-    runs = [Run(setup, method, seed) for seed in range(seeds) for method in cells]
-    with store.claim(out, "compare", asdict(setup)):
-        results = []
-        with display.progress_bar(len(runs) * steps) as show:
-            for index, run in enumerate(runs):
-                watch = partial(show, run.method.label, index * steps)
-                results.append(sweep.finish(run, pictures, out / "runs" / run.name, watch))
-        table = stats.Table.of(results)
-        display.print_table(table)
-        store.write_text(out / "report.html", report.render(setup, table))
-    typer.echo(f"Report: {out / 'report.html'}")
+    for grid in publish(folder):
+        display.print_grid(grid)
+    typer.echo(f"\nReport: {folder / 'report.html'}")
+
+
+@app.command()
+@short_errors()
+def predict(
+    run: Annotated[Path, Argument(help="The folder that train wrote.")],
+    pictures: Annotated[list[Path], Argument(help="Picture files.")],
+) -> None:
+    """Name the class of each picture, with a trained network."""
+    from adlr.lab import weights
+
+    for path, found in zip(pictures, weights.predict(weights.load(run), pictures), strict=True):
+        typer.echo(f"{path}\t{found.label}\t{found.probability:.3f}")

@@ -1,46 +1,92 @@
-"""Progress bars and tables for the terminal."""
+"""Progress bars, tables and notes for the terminal."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import rich.progress as bars
 import rich.table
 from rich.console import Console
 
-from adlr.lab.stats import Table, rate_label
+from adlr.lab.settings import Run
+from adlr.lab.store import Result
 
 if TYPE_CHECKING:
+    from adlr.lab.report.tables import Grid
     from adlr.lab.train import Progress
 
+UNITS = {"days": 86_400, "hours": 3_600, "minutes": 60}
 
-@contextmanager
-def progress_bar(total: int) -> Iterator[Callable[[str, int, "Progress"], None]]:
-    """Yields `show(title, steps of earlier runs, progress of this one)`."""
-    columns = (
+
+def note(text: str) -> None:
+    print(text, flush=True)
+
+
+def _bar() -> bars.Progress:
+    return bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(bar_width=None),
         bars.TaskProgressColumn(),
         bars.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        refresh_per_second=2,
+        speed_estimate_period=600,
     )
-    with bars.Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
-        task = bar.add_task("", total=total)
 
-        def show(title: str, earlier: int, now: "Progress") -> None:
+
+@contextmanager
+def run_bar(run: Run) -> Iterator[Callable[["Progress"], None]]:
+    with _bar() as bar:
+        task = bar.add_task(run.method.label, total=run.setup.steps)
+
+        def show(now: "Progress") -> None:
             accuracy = "-" if now.accuracy is None else f"{now.accuracy:.1%}"
-            text = f"{title}  loss {now.loss:.3g}  accuracy {accuracy}  rate {now.lr:.1e}"
-            bar.update(task, completed=earlier + now.step, description=text)
+            numbers = f"loss {now.loss:.3g}  accuracy {accuracy}  rate {now.lr:.1e}"
+            bar.update(task, completed=now.step, description=f"{run.method.label}  {numbers}")
 
         yield show
-        bar.update(task, completed=total)
 
 
-def print_table(table: Table) -> None:
-    columns: list[float | None] = [*table.rates, None]
-    titles = [rate_label(rate) if rate else "needs none" for rate in columns]
-    view = rich.table.Table(
-        "optimizer", *titles, title="Test accuracy (%) by starting rate", box=None
+@contextmanager
+def sweep_bar(runs: int, steps: int) -> Iterator[Callable[[Run, int], None]]:
+    reached: dict[str, int] = {}
+    finished = 0
+    with _bar() as bar:
+        task = bar.add_task(f"0 of {runs} runs", total=runs * steps)
+
+        def show(run: Run, step: int) -> None:
+            nonlocal finished
+            finished += step == steps
+            gained, reached[run.name] = step - reached.get(run.name, 0), step
+            bar.update(task, advance=gained, description=f"{finished} of {runs} runs")
+
+        yield show
+
+
+def print_estimate(runs: int, seconds: float, workers: int) -> None:
+    unit = next((name for name, size in UNITS.items() if seconds >= 2 * size), "seconds")
+    note(
+        f"About {seconds / UNITS.get(unit, 1):.0f} {unit} for {runs:,} runs on {workers} "
+        f"worker{'s' * (workers != 1)}. Ctrl-C stops, and the same command goes on."
     )
-    for label, row in table.rows.items():
-        view.add_row(label, *(str(row.get(rate, "")) for rate in columns))
-    Console(markup=False).print(view)
+
+
+def print_result(result: Result, path: Path) -> None:
+    if result["diverged"]:
+        note(f"Diverged by step {result['steps_done']}: {path}")
+    elif result["test_accuracy"] is None:
+        note(f"Test loss {result['test_loss']:.4g}: {path}")
+    else:
+        note(f"Test accuracy {result['test_accuracy']:.1%}: {path}")
+
+
+def print_grid(grid: "Grid") -> None:
+    view = rich.table.Table(*grid.header, box=None, pad_edge=False)
+    for column in view.columns:
+        column.overflow = "fold"  # a number is never cut short
+    for row in grid.rows:
+        view.add_row(*row)
+    console = Console(markup=False, emoji=False, highlight=False)
+    for part in (f"\n{grid.title}", view, *grid.notes):
+        console.print(part)

@@ -1,23 +1,36 @@
-"""Batches straight from resident uint8 data, with no DataLoader."""
-
-from collections.abc import Iterator
+"""Batches straight from resident data, with no DataLoader."""
 
 import torch
 from torch import Tensor
 
-from adlr.lab.data.pictures import Split
+from adlr.lab.task import Split
 
 
-def batches(split: Split, size: int, seed: int, augment: bool) -> Iterator[Split]:
+class Feed:
     """Reshuffles at every epoch, from a random stream of its own, and drops a ragged tail."""
-    random = torch.Generator().manual_seed(seed)
-    count = len(split.labels)
-    size = min(size, count)
-    while True:
-        order = torch.randperm(count, generator=random).to(split.labels.device)
-        for rows in order.unfold(0, size, size):
-            pixels = split.pixels.index_select(0, rows)
-            yield Split(shift_and_mirror(pixels, random) if augment else pixels, split.labels[rows])
+
+    def __init__(self, split: Split, size: int, seed: int, augment: bool) -> None:
+        self.split, self.size, self.augment = split, min(size, len(split.targets)), augment
+        self.random = torch.Generator().manual_seed(seed)
+        self.waiting = torch.empty(0)  # the epoch's remaining batches, as row numbers
+
+    def __next__(self) -> Split:
+        inputs, targets = self.split
+        if not len(self.waiting):
+            order = torch.randperm(len(targets), generator=self.random)
+            self.waiting = order.to(targets.device).unfold(0, self.size, self.size)
+        rows, self.waiting = self.waiting[0], self.waiting[1:]
+        inputs = inputs.index_select(0, rows)
+        if self.augment:
+            inputs = shift_and_mirror(inputs, self.random)
+        return Split(inputs, targets[rows])
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"random": self.random.get_state(), "waiting": self.waiting.int()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.random.set_state(state["random"])
+        self.waiting = state["waiting"].to(self.split.targets.device, torch.int64)
 
 
 def shift_and_mirror(pixels: Tensor, random: torch.Generator) -> Tensor:

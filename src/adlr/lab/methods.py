@@ -1,61 +1,116 @@
-"""The optimizers that the command line knows. A new one is a line in a table."""
+"""The optimizers that the command line knows. A new one is a line in `KNOWN`."""
 
 import math
-from typing import Any
+import pkgutil
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-import torch
+from torch import nn
 from torch.optim import Optimizer
 
 import adlr
-from adlr.checks import require_choice
+from adlr.base import RuleOptimizer
+from adlr.lab import notation
 from adlr.lab.errors import InputError
 from adlr.lab.models.classifier import Classifier
 from adlr.lab.settings import Method
 
-OURS = ("adlr", "adlr-adamw", "adlr-muon")
-CONSTANT_RATE: dict[str, tuple[type[Optimizer], dict[str, Any]]] = {
-    "sgd": (torch.optim.SGD, {"momentum": 0.9, "fused": True}),
-    "adam": (torch.optim.Adam, {"fused": True}),
+
+class Kind(NamedTuple):
+    path: str
+    defaults: tuple[tuple[str, Any], ...] = ()
+    needs_rate: bool = True
+    takes_module: bool = False
+
+
+KNOWN = {
+    "adlr": Kind("adlr.AdLR", needs_rate=False),
+    "adlr-adamw": Kind("adlr.AdLRAdamW", needs_rate=False),
+    "adlr-muon": Kind("adlr.AdLRMuon", needs_rate=False, takes_module=True),
+    "sgd": Kind("torch.optim.SGD", (("momentum", 0.9),)),
+    "adam": Kind("torch.optim.Adam"),
+    "adamw": Kind("torch.optim.AdamW"),
+    "adagrad": Kind("torch.optim.Adagrad"),
+    "adadelta": Kind("torch.optim.Adadelta"),
+    "muon": Kind("adlr.lab.torch_muon.MuonWithAdamW", takes_module=True),
+    "prodigy": Kind("prodigyopt.Prodigy", needs_rate=False),
+    "schedule-free": Kind("schedulefree.AdamWScheduleFree"),
 }
+PAPER_BASELINES = ("sgd", "adam")
 
 
-def choose(optimizer: str, rule: str | None, lr: float, options: dict[str, Any]) -> Method:
-    """Checks a user's choice, and drops the rate where it has no effect."""
-    try:
-        require_choice("the optimizer", optimizer, (*OURS, *CONSTANT_RATE))
-        if not 0 < lr < math.inf:
-            raise ValueError(f"--lr must be above 0 and finite, not {lr}")
-        if optimizer == "adlr":
-            rule = rule or "drift"
-            adlr.AdLR([torch.zeros(1)], lr, rule=rule, **options)
-        elif options or rule not in (None, "drift" if optimizer in OURS else None):
-            setting = min(options) if options else f"rule {rule}"
-            raise ValueError(f"{optimizer} has no {setting}: only the optimizer adlr has")
-    except ValueError as error:
-        raise InputError(error) from error
-    needs_rate = optimizer in CONSTANT_RATE or rule not in (None, "drift")
-    return Method(
-        optimizer, rule if optimizer == "adlr" else None, lr if needs_rate else None, options
-    )
+def grid(names: Iterable[str], rates: Sequence[float], rule: str | None = None) -> list[Method]:
+    """Each optimizer at each rate, or once if it needs none or names its own."""
+    cells: list[Method] = []
+    for name, own_rule, options in map(notation.parse, names):
+        pinned = [options.pop("lr")] if "lr" in options else []
+        for rate in pinned or rates:
+            if (method := _choose(name, own_rule or rule, rate, options)) not in cells:
+                cells.append(method)
+    return cells
 
 
-def build(method: Method, model: Classifier, steps: int) -> Optimizer:
-    if method.optimizer == "adlr-muon":
-        return adlr.AdLRMuon(model, total_steps=steps)
-    if method.optimizer == "adlr-adamw":
-        return adlr.AdLRAdamW(model.parameters(), total_steps=steps)
-    if method.lr is None:
-        return adlr.AdLR(model.parameters(), total_steps=steps)
+def _choose(name: str, rule: str | None, lr: Any, options: dict[str, Any]) -> Method:
+    if name not in KNOWN and "." not in name:
+        raise InputError(
+            f"the optimizer must be one of {', '.join(KNOWN)}, or an import path, not {name!r}"
+        )
+    if not (isinstance(lr, int | float) and 0 < lr < math.inf):
+        raise InputError(f"--lr must be above 0 and finite, not {lr}")
+    if "rule" in options:
+        raise InputError(f"write the rule after a colon, as in adlr:{options['rule']}")
+    if name == "adlr":
+        rule = rule or "drift"
+    elif rule is None or (rule == "drift" and name.startswith("adlr-")):
+        rule = None
+    else:
+        raise InputError(f"{name} has no rule {rule}: only the optimizer adlr has")
+    needs_rate = _kind(name).needs_rate or rule not in (None, "drift")
+    return Method(name, rule, float(lr) if needs_rate else None, options)
+
+
+def require_buildable(methods: Iterable[Method], model: nn.Module) -> None:
+    for method in methods:
+        try:
+            build(method, model, steps=1)
+        except ModuleNotFoundError as error:
+            raise InputError(f"{method.optimizer} needs {error.name}: install it") from error
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InputError(f"{method.label}: {error}") from error
+
+
+def build(method: Method, model: nn.Module, steps: int) -> Any:
+    kind = _kind(method.optimizer)
+    make = pkgutil.resolve_name(kind.path)
+    if method.optimizer not in KNOWN and not (
+        isinstance(make, type) and issubclass(make, Optimizer)
+    ):
+        raise TypeError("that is no subclass of torch.optim.Optimizer")
+    options = dict(kind.defaults)
     if method.rule:
-        return adlr.AdLR(model.parameters(), method.lr, rule=method.rule, **method.options)
-    groups: dict[float, list[torch.Tensor]] = {}
-    for name, weight in model.named_parameters():
-        groups.setdefault(method.lr * model.lr_multiplier(name), []).append(weight)
-    kind, settings = CONSTANT_RATE[method.optimizer]
-    return kind([{"params": weights, "lr": lr} for lr, weights in groups.items()], **settings)
+        options["rule"] = method.rule
+    if method.lr:
+        options["lr"] = method.lr
+    elif method.optimizer.startswith("adlr"):
+        options["total_steps"] = steps
+    params: Any = model if kind.takes_module else model.parameters()
+    if method.optimizer in PAPER_BASELINES and isinstance(model, Classifier):
+        params, options["fused"] = model.groups(options["lr"]), True
+    given = {k: tuple(v) if isinstance(v, list) else v for k, v in method.options.items()}
+    return make(params, **options | given)
 
 
-def rate_of(method: Method, optimizer: Optimizer) -> float:
-    if method.optimizer in CONSTANT_RATE and method.lr:
-        return method.lr
-    return adlr.current_lr(optimizer)
+def anneals_itself(method: Method) -> bool:
+    drift = method.optimizer.startswith("adlr") and method.lr is None
+    return drift or method.optimizer == "schedule-free"
+
+
+def rate_of(optimizer: Any) -> float:
+    if isinstance(optimizer, RuleOptimizer):
+        return adlr.current_lr(optimizer)
+    group = optimizer.param_groups[0]
+    return float(group["lr"] * group.get("d", 1))  # Prodigy and its kin keep their rate in d
+
+
+def _kind(name: str) -> Kind:
+    return KNOWN.get(name, Kind(name))

@@ -1,20 +1,43 @@
 """What a run is made from. Equal settings give equal numbers on one machine."""
 
+import hashlib
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a user asks for, before the data is read."""
+
+    data: str = "digits"
+    model: str = "small"
+    task: str | None = None
+    size: int | None = None
+    steps: int = 1_000
+    batch_size: int = 100
+    augment: bool = False
+    float32: bool = False
+    tests: int = 10
+    validation: float = 0.0
+    anneal: bool = False
 
 
 @dataclass(frozen=True)
 class Setup:
     """What all runs of a comparison share."""
 
-    data: str
+    data: str  # a name for people: the fingerprint identifies it
     fingerprint: str
     model: str
     steps: int
     batch_size: int
-    augment: bool
-    precision: str
+    augment: bool = False
+    precision: str = "float32"
+    metric: str = "accuracy"  # or "loss"
+    tests: int = 10
+    validation: int = 0  # examples held out for choosing among settings
+    anneal: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,8 +50,8 @@ class Method:
     @property
     def label(self) -> str:
         """Names a row of the table: everything but the rate."""
-        details = [self.rule or "", *(f"{k}={v}" for k, v in sorted(self.options.items()))]
-        return " ".join([self.optimizer, *details]).strip()
+        options = [f"{key}={_plain(value)}" for key, value in sorted(self.options.items())]
+        return " ".join(filter(None, [self.optimizer, self.rule, *options]))
 
 
 @dataclass(frozen=True)
@@ -39,8 +62,21 @@ class Run:
 
     @property
     def name(self) -> str:
+        """Safe as a folder's name on any system, and unlike that of any other run."""
+        label = self.method.label
+        slug = file_name(label)
+        if slug != label.replace(" ", "_"):
+            slug += "_" + hashlib.sha256(label.encode()).hexdigest()[:8]
         rate = "" if self.method.lr is None else f"_lr={self.method.lr!r}"
-        return f"{self.method.label.replace(' ', '_')}{rate}_seed={self.seed}"
+        return f"{slug}{rate}_seed={self.seed}"
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self.setup) | asdict(self.method)
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^a-z0-9.=-]+", "_", text.lower())[:80]
+
+
+def _plain(value: Any) -> str:
+    return value if isinstance(value, str) and value.isidentifier() else repr(value)

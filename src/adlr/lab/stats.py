@@ -1,30 +1,59 @@
-"""Results gathered into a table of optimizers by starting rates."""
+"""Results gathered into cells of optimizers by starting rates, and tests between cells."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean, stdev
+from typing import Any, cast
+
+from scipy.stats import mannwhitneyu
 
 from adlr.lab.settings import Method
 from adlr.lab.store import Result
 
+LEVEL = 0.05
+TOO_FEW = "?"
+
 
 @dataclass
 class Cell:
+    metric: str  # accuracy or loss
     runs: list[Result] = field(default_factory=list)
 
-    @property
-    def accuracies(self) -> list[float]:
-        """In per cent, of the runs that did not diverge."""
-        return [100 * a for run in self.runs if (a := run["test_accuracy"]) is not None]
+    def scores(self, split: str = "test") -> list[float]:
+        """Of the runs that did not diverge."""
+        key = f"{split}_{self.metric}"
+        return [cast(dict[str, Any], run)[key] for run in self.runs if not run["diverged"]]
 
-    def __str__(self) -> str:
-        finished = self.accuracies
-        if not finished:
-            return "diverged"
-        spread = f" ± {stdev(finished):.1f}" if len(finished) > 1 else ""
-        lost = len(self.runs) - len(finished)
-        note = f" ({lost} of {len(self.runs)} diverged)" if lost else ""
-        return f"{fmean(finished):.1f}{spread}{note}"
+    @property
+    def diverged(self) -> int:
+        return sum(run["diverged"] for run in self.runs)
+
+    def mean(self, split: str = "test") -> float | None:
+        return fmean(scores) if (scores := self.scores(split)) else None
+
+    @cached_property
+    def deviation(self) -> float | None:
+        return stdev(scores) if len(scores := self.scores()) > 1 else None
+
+    def merits(self, split: str = "test") -> list[float]:
+        """One for every run: higher is better, and a run that diverged is the worst."""
+        sign = 1 if self.metric == "accuracy" else -1
+        return [sign * score for score in self.scores(split)] + [-math.inf] * self.diverged
+
+
+def verdict(ours: Cell, theirs: Cell) -> str:
+    """+, = or - by the two-sided rank-sum test; ? if no outcome at all could reach the level."""
+    a, b = ours.merits(), theirs.merits()
+    if 2 / math.comb(len(a) + len(b), len(a)) >= LEVEL:
+        return TOO_FEW
+    if len({*a, *b}) == 1:
+        return "="
+    test = mannwhitneyu(a, b, alternative="two-sided")
+    if test.pvalue >= LEVEL:
+        return "="
+    return "+" if test.statistic > len(a) * len(b) / 2 else "-"
 
 
 @dataclass
@@ -32,18 +61,48 @@ class Table:
     rows: dict[str, dict[float | None, Cell]]  # a row that needs no rate has the one key None
 
     @classmethod
-    def of(cls, results: Iterable[Result]) -> "Table":
+    def of(cls, results: Iterable[Result], metric: str) -> "Table":
         rows: dict[str, dict[float | None, Cell]] = {}
         for result in results:
             method = Method(*(result["settings"][key] for key in Method.__dataclass_fields__))
-            rows.setdefault(method.label, {}).setdefault(method.lr, Cell()).runs.append(result)
+            row = rows.setdefault(method.label, {})
+            row.setdefault(method.lr, Cell(metric)).runs.append(result)
         return cls(rows)
 
-    @property
-    def rates(self) -> list[float]:
-        return sorted({rate for row in self.rows.values() for rate in row if rate}, reverse=True)
+    @cached_property
+    def rates(self) -> list[float | None]:
+        rates = {rate for row in self.rows.values() for rate in row if rate}
+        return [*sorted(rates, reverse=True)] or [None]
+
+    @cached_property
+    def rivals(self) -> list[str]:
+        """The rows that the others are tested against: all but adlr's, or all but the first."""
+        others = [label for label in self.rows if not label.startswith("adlr")]
+        return others[1:] if len(others) == len(self.rows) else others
+
+    def cell(self, label: str, rate: float | None) -> Cell | None:
+        return self.rows[label].get(rate) or self.rows[label].get(None)
+
+    def verdicts(self, label: str, rate: float | None) -> dict[str, str]:
+        """Against each rival at the same starting rate."""
+        if label in self.rivals or not (ours := self.cell(label, rate)):
+            return {}
+        cells = {rival: self.cell(rival, rate) for rival in self.rivals}
+        return {rival: verdict(ours, cell) if cell else TOO_FEW for rival, cell in cells.items()}
+
+    def best_rate(self, label: str) -> float | None:
+        """On the validation split: the least divergence first, then the best mean."""
+
+        def merit(rate: float | None) -> tuple[float, float]:
+            cell = self.rows[label][rate]
+            finite = [value for value in cell.merits("validation") if value > -math.inf]
+            return -cell.diverged / len(cell.runs), fmean(finite or [0.0])
+
+        return max(self.rows[label], key=merit)
 
 
-def rate_label(rate: float) -> str:
+def rate_label(rate: float | None) -> str:
+    if rate is None:
+        return "needs none"
     mantissa, exponent = f"{rate:e}".split("e")
-    return f"{float(mantissa):g}e{int(exponent)}"
+    return f"{float(mantissa):.7g}e{int(exponent)}"

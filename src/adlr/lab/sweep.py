@@ -1,43 +1,80 @@
-"""Runs that are made once: what a folder already holds is read, not trained again."""
+"""Runs that are made once. Only this process writes: workers send back what they reach."""
 
-from collections.abc import Callable, Iterable, Sequence
+import pickle
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from adlr.lab import data, methods, store
-from adlr.lab.data.pictures import Pictures
+import cloudpickle
+from distributed import Client, Future, KilledWorker, as_completed
+
+from adlr.lab import store, worker
 from adlr.lab.errors import InputError
-from adlr.lab.models import MODELS
-from adlr.lab.settings import Method, Run, Setup
-from adlr.lab.train import Progress, best_precision, train
+from adlr.lab.settings import Run
+from adlr.lab.task import Task
+
+QUEUED = 2  # turns per worker, so that none waits while its last one is written down
 
 
-def prepare(
-    source: str, model: str, steps: int, batch_size: int, augment: bool, float32: bool
-) -> tuple[Setup, Pictures]:
-    """Loads the data and checks that the model fits it, before any folder is touched."""
-    if model not in MODELS:
-        raise InputError(f"the model must be one of {', '.join(MODELS)}, not {model!r}")
-    pictures = data.load(source)
-    MODELS[model](pictures)
-    precision = "float32" if float32 else best_precision(pictures)
-    setup = Setup(pictures.name, pictures.fingerprint, model, steps, batch_size, augment, precision)
-    return setup, pictures
+def unfinished(runs: Sequence[Run], out: Path) -> list[Run]:
+    return [run for run in runs if not (out / store.RUNS / run.name / store.RESULT).exists()]
 
 
-def grid(optimizers: Iterable[str], rates: Sequence[float]) -> list[Method]:
-    """Each `optimizer` or `optimizer:rule` at each rate, or once if it needs none."""
-    cells: list[Method] = []
-    for optimizer, _, rule in (name.partition(":") for name in optimizers):
-        for rate in rates:
-            if (method := methods.choose(optimizer, rule or None, rate, {})) not in cells:
-                cells.append(method)
-    return cells
+class Sweep:
+    def __init__(self, client: Client, task: Task) -> None:
+        self.client = client
+        # Not scattered: the scheduler keeps this, and can give it to a worker that comes later.
+        self.task = self._submit(pickle.loads, cloudpickle.dumps(task))
+
+    def workers(self) -> int:
+        return len(self.client.nthreads())
+
+    def estimate(self, runs: Sequence[Run]) -> float:
+        """Seconds for all of these runs, from a short trial of each optimizer."""
+        trials = {run.method.label: run for run in runs}
+        futures = [self._submit(worker.seconds_for, run, self.task) for run in trials.values()]
+        seconds = dict(zip(trials, self.client.gather(futures), strict=True))
+        total: float = sum(seconds[run.method.label] for run in runs)
+        return total / max(1, min(self.workers(), len(runs)))
+
+    def finish(
+        self, runs: Sequence[Run], out: Path, seconds: float, show: Callable[[Run, int], None]
+    ) -> None:
+        """Gives out runs in turns of so many seconds, and stores a checkpoint after each turn."""
+        waiting, arriving = deque(runs), as_completed(loop=self.client.loop)
+        active: dict[Future, Run] = {}
+        while waiting or active:
+            room = QUEUED * max(1, self.workers()) - len(active)
+            for _ in range(min(room, len(waiting))):
+                run = waiting.popleft()
+                checkpoint = store.read_checkpoint(out / store.RUNS / run.name)
+                future = self._submit(worker.take_turn, run, self.task, checkpoint, seconds)
+                active[future] = run
+                arriving.add(future)
+            future = next(arriving)
+            run = active.pop(future)
+            step, outcome = _stretch(future, run)
+            if isinstance(outcome, bytes):
+                store.write(out / store.RUNS / run.name / store.CHECKPOINT, outcome)
+                waiting.appendleft(run)
+            else:
+                store.write_result(out / store.RUNS / run.name, outcome)
+            show(run, step)
+
+    def _submit(self, function: Callable[..., object], *arguments: object) -> Future:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            future: Future = self.client.submit(function, *arguments, pure=False)
+        return future
 
 
-def finish(
-    run: Run, pictures: Pictures, folder: Path, show: Callable[[Progress], None]
-) -> store.Result:
-    if (result := store.read_result(folder)) is None:
-        result = train(run, pictures, show)
-        store.write_json(folder / store.RESULT, result)
-    return result
+def _stretch(future: Future, run: Run) -> worker.Stretch:
+    try:
+        stretch: worker.Stretch = future.result()
+    except KilledWorker as error:
+        raise InputError(
+            f"workers keep dying on {run.name}, perhaps for lack of memory: "
+            "run the command again with fewer --workers"
+        ) from error
+    return stretch

@@ -1,25 +1,26 @@
-"""One run, from settings to result."""
+"""One run, which can stop at any step and go on elsewhere with the same numbers."""
 
 import math
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from io import BytesIO
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import adlr
-from adlr.hardware import has_fast_bfloat16
-from adlr.lab import feed, methods
-from adlr.lab.data.pictures import Pictures, Split
-from adlr.lab.models import MODELS
+from adlr.lab import methods
+from adlr.lab.feed import Feed
+from adlr.lab.models.classifier import Classifier
 from adlr.lab.settings import Run
-from adlr.lab.store import FORMAT, Curve, Result
+from adlr.lab.store import CURVES, FORMAT, Curve, Result
+from adlr.lab.task import Split, Task
 
-LOG_POINTS, TEST_POINTS = 100, 10
-TEST_BATCH = 100
+LOG_POINTS = 100
+WARM_UP = 0.05  # of the steps, under `anneal`
 
 
 class Progress(NamedTuple):
@@ -33,93 +34,163 @@ def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def best_precision(pictures: Pictures) -> str:
-    """On tiny pictures the casts cost more than bfloat16 saves."""
-    pays = pictures.train.pixels[0].numel() >= 1024 and has_fast_bfloat16(best_device())
-    return "bfloat16" if pays else "float32"
-
-
 class Trainer:
-    """A model and its optimizer, on the best device."""
+    """It seeds torch's global random stream, for dropout, so a process trains one at a time."""
 
-    def __init__(self, run: Run, pictures: Pictures) -> None:
-        self.device = best_device()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(run.seed)
-            self.model = MODELS[run.setup.model](pictures)
-        self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def __init__(self, run: Run, task: Task, device: torch.device) -> None:
+        self.run, self.device, self.loss = run, device, task.loss
+        torch.manual_seed(run.seed)
+        self.model = task.model().to(device)
+        self.penalties = []
+        if isinstance(self.model, Classifier):
+            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.penalties = self.model.penalties()
         self.optimizer = methods.build(run.method, self.model, run.setup.steps)
-        self.bfloat16 = run.setup.precision == "bfloat16"
-        named = self.model.named_parameters()
-        self.penalised = [(weight, l2) for name, weight in named if (l2 := self.model.l2(name))]
+        self._set_mode("train")
+        self.splits = {k: Split(x.to(device), y.to(device)) for k, (x, y) in task.splits().items()}
+        self.feed = Feed(self.splits["train"], run.setup.batch_size, run.seed, run.setup.augment)
+        self.step_count, self.seconds, self.diverged = 0, 0.0, False
+        self.losses: list[Tensor] = []  # since the last point of the curves
+        self.curves = {name: Curve(steps=[], values=[]) for name in CURVES}
 
-    def logits(self, pixels: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
-            logits: Tensor = self.model(pixels)
-        return logits.float()
+    @property
+    def finished(self) -> bool:
+        return self.diverged or self.step_count == self.run.setup.steps
+
+    def advance(self, seconds: float, show: Callable[[Progress], None] | None = None) -> None:
+        """Trains for this long, and one step at least. A loss that is not finite ends the run."""
+        start, setup = time.perf_counter(), self.run.setup
+        tests = _milestones(setup.steps, setup.tests)
+        points = _milestones(setup.steps, LOG_POINTS) | tests
+        while not self.finished:
+            self.losses.append(self.step(next(self.feed)))
+            if self.step_count in points:
+                self._record(self.step_count in tests)
+                if show and not self.diverged:
+                    show(self._progress())
+            if time.perf_counter() - start >= seconds:
+                break
+        self.seconds += time.perf_counter() - start
 
     def step(self, batch: Split) -> Tensor:
+        if self.run.setup.anneal and not methods.anneals_itself(self.run.method):
+            factor = _warm_up_and_decay(self.step_count, self.run.setup.steps)
+            for group in self.optimizer.param_groups:
+                group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
         self.optimizer.zero_grad()
-        loss = F.cross_entropy(self.logits(batch.pixels), batch.labels)
+        loss = self.loss(self._outputs(batch.inputs), batch.targets)
         loss.backward()
-        for weight, l2 in self.penalised:
+        for weight, l2 in self.penalties:
             assert weight.grad is not None
             weight.grad.add_(weight.detach(), alpha=l2)
         self.optimizer.step()
+        self.step_count += 1
         return loss.detach()
 
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        if self.run.setup.precision == "float32":
+            outputs: Tensor = self.model(inputs)
+            return outputs
+        with torch.autocast(self.device.type, torch.bfloat16):
+            outputs = self.model(inputs)
+        return outputs.float()
+
     @torch.no_grad()
-    def accuracy(self, test: Split) -> float:
-        """NaN if the model's outputs are not finite."""
-        self.model.eval()
-        logits = torch.cat([self.logits(pixels) for pixels in test.pixels.split(TEST_BATCH)])
-        self.model.train()
-        hits = int((logits.argmax(1) == test.labels).sum())
-        return hits / len(test.labels) if logits.isfinite().all() else math.nan
+    def score(self, split: Split) -> dict[str, float]:
+        """The mean loss, and the accuracy of a classifier."""
+        size, losses, hits = self.run.setup.batch_size, [], []
+        with self.evaluating():
+            for inputs, targets in zip(*(part.split(size) for part in split), strict=True):
+                outputs = self._outputs(inputs)
+                losses.append(self.loss(outputs, targets) * len(targets))
+                if self.run.setup.metric == "accuracy":
+                    hits.append((outputs.argmax(1) == targets).sum())
+        scores = {"loss": torch.stack(losses).sum().item() / len(split.targets)}
+        if hits:
+            scores["accuracy"] = torch.stack(hits).sum().item() / split.targets.numel()
+        return scores
 
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self._set_mode("eval")
+        yield
+        self._set_mode("train")
 
-def train(run: Run, pictures: Pictures, show: Callable[[Progress], None] | None = None) -> Result:
-    """A run whose loss stops being finite ends there, with no accuracy."""
-    start, setup = time.perf_counter(), run.setup
-    trainer = Trainer(run, pictures)
-    data, test = (
-        Split(*(t.to(trainer.device) for t in s)) for s in (pictures.train, pictures.test)
-    )
-    stream = feed.batches(data, setup.batch_size, run.seed, setup.augment)
-    curves = {name: Curve(steps=[], values=[]) for name in ("loss", "lr", "accuracy")}
-    tests = _milestones(setup.steps, TEST_POINTS)
-    done, accuracy = 0, None
-    for step in _milestones(setup.steps, LOG_POINTS):
+    def _set_mode(self, mode: str) -> None:
+        for owner in (self.model, self.optimizer):  # Schedule-Free has these modes too
+            if switch := getattr(owner, mode, None):
+                switch()
+
+    def _record(self, test: bool) -> None:
         # Read only here, so that a GPU is not kept waiting at every step.
-        loss = torch.stack([trainer.step(next(stream)) for _ in range(step - done)]).mean().item()
-        done = step
-        points = {"loss": loss, "lr": methods.rate_of(run.method, trainer.optimizer)}
-        if step in tests:
-            accuracy = points["accuracy"] = trainer.accuracy(test)
-        if not all(map(math.isfinite, points.values())):
-            accuracy = None
-            break
-        for name, value in points.items():
-            curves[name]["steps"].append(step)
-            curves[name]["values"].append(value)
-        if show:
-            show(Progress(step, loss, accuracy, points["lr"]))
-    return Result(
-        format=FORMAT,
-        settings=run.as_json(),
-        seed=run.seed,
-        versions={
-            "adlr": adlr.__version__,
-            "torch": str(torch.__version__),
-            "python": platform.python_version(),
-        },
-        device=trainer.device.type,
-        seconds=round(time.perf_counter() - start, 3),
-        steps_done=done,
-        test_accuracy=accuracy,
-        curves=curves,
-    )
+        values = {"loss": torch.stack(self.losses).mean().item()}
+        values["lr"] = methods.rate_of(self.optimizer)
+        self.losses.clear()
+        due = {"test": test, "validation": self.finished and "validation" in self.splits}
+        for split in filter(due.get, due):
+            values |= {f"{split}_{k}": v for k, v in self.score(self.splits[split]).items()}
+        self.diverged = not all(map(math.isfinite, values.values()))
+        if not self.diverged:
+            for name, value in values.items():
+                self.curves[name]["steps"].append(self.step_count)
+                self.curves[name]["values"].append(value)
+
+    def _last(self, name: str) -> float | None:
+        values = self.curves[name]["values"]
+        return values[-1] if values and not self.diverged else None
+
+    def _progress(self) -> Progress:
+        loss, lr = (self.curves[name]["values"][-1] for name in ("loss", "lr"))
+        return Progress(self.step_count, loss, self._last("test_accuracy"), lr)
+
+    def result(self) -> Result:
+        return Result(
+            format=FORMAT,
+            settings=self.run.as_json(),
+            seed=self.run.seed,
+            versions={
+                "adlr": adlr.__version__,
+                "torch": str(torch.__version__),
+                "python": platform.python_version(),
+            },
+            device=self.device.type,
+            seconds=round(self.seconds, 3),
+            steps_done=self.step_count,
+            diverged=self.diverged,
+            test_accuracy=self._last("test_accuracy"),
+            test_loss=self._last("test_loss"),
+            validation_accuracy=self._last("validation_accuracy"),
+            validation_loss=self._last("validation_loss"),
+            curves=self.curves,
+        )
+
+    def checkpoint(self) -> bytes:
+        state = {name: getattr(self, name).state_dict() for name in ("model", "optimizer", "feed")}
+        state |= {name: getattr(self, name) for name in ("step_count", "seconds", "curves")}
+        state |= {"format": FORMAT, "losses": self.losses, "random": {"cpu": torch.get_rng_state()}}
+        if self.device.type != "cpu":
+            module = torch.get_device_module(self.device)
+            state["random"][self.device.type] = module.get_rng_state(self.device)
+        torch.save(state, file := BytesIO())
+        return file.getvalue()
+
+    def restore(self, checkpoint: bytes) -> None:
+        state = torch.load(BytesIO(checkpoint), map_location="cpu", weights_only=True)
+        for name in ("model", "optimizer", "feed"):
+            getattr(self, name).load_state_dict(state[name])
+        for name in ("step_count", "seconds", "curves"):
+            setattr(self, name, state[name])
+        self.losses = [loss.to(self.device) for loss in state["losses"]]
+        torch.set_rng_state(state["random"]["cpu"])
+        if self.device.type in state["random"].keys() - {"cpu"}:
+            module = torch.get_device_module(self.device)
+            module.set_rng_state(state["random"][self.device.type], self.device)
 
 
-def _milestones(steps: int, count: int) -> list[int]:
-    return sorted({-(-steps * index // count) for index in range(1, count + 1)})
+def _milestones(steps: int, count: int) -> set[int]:
+    return {-(-steps * index // count) for index in range(1, count + 1)}
+
+
+def _warm_up_and_decay(done: int, steps: int) -> float:
+    warm = max(1, round(WARM_UP * steps))
+    return min((done + 1) / warm, (steps - done) / max(1, steps - warm))

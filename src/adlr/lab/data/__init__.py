@@ -1,18 +1,33 @@
-"""Data sets, by name or by path."""
+"""Data sets, by name or by path. A new format is a file and an entry in `FORMATS`."""
 
 from pathlib import Path
 
-from adlr.lab.data import cifar10
+from adlr.lab.data import cifar10, folder, idx
 from adlr.lab.data.pictures import Pictures
 from adlr.lab.errors import InputError
 
+NAMES = ("digits", "cifar10")
+FORMATS = ((idx.recognises, idx.read), (cifar10.recognises, cifar10.read))
 
-def load(source: str) -> Pictures:
-    if source == "digits":
+
+def load(source: str, size: int | None = None) -> Pictures:
+    if source in NAMES:
+        _require_no_size(source, size)
+        if source == "cifar10":
+            return cifar10.read(cifar10.download())
         from adlr.lab.data import digits  # scikit-learn is slow to import
 
         return digits.read()
-    path = cifar10.download() if source == "cifar10" else Path(source).expanduser()
+    path = Path(source).expanduser()
     if not path.exists():
         raise InputError(f"{path} does not exist: --data takes digits, cifar10 or a path")
-    return cifar10.read(path)
+    for recognises, read in FORMATS:
+        if recognises(path):
+            _require_no_size(source, size)
+            return read(path)
+    return folder.read(path, size)
+
+
+def _require_no_size(source: str, size: int | None) -> None:
+    if size:
+        raise InputError(f"--size is for folders of pictures, and {source} has a size of its own")

@@ -12,8 +12,9 @@ import numpy as np
 import pooch
 import torch
 
-from adlr.lab.data.pictures import Pictures, Split
+from adlr.lab.data.pictures import Pictures
 from adlr.lab.errors import InputError
+from adlr.lab.task import Split
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 ARCHIVE_MD5 = "c32a1d4ab5d03f1284b67883e8d87530"
@@ -54,6 +55,10 @@ def download() -> Path:
         ) from error
 
 
+def recognises(path: Path) -> bool:
+    return path.is_file() or bool(_batch_files(path))
+
+
 def read(path: Path) -> Pictures:
     """Reads an archive, a folder of batches, or the folder that holds that one."""
     files = _folder_files(path) if path.is_dir() else _archive_files(path)
@@ -64,11 +69,15 @@ def read(path: Path) -> Pictures:
     return Pictures("CIFAR-10", CLASSES, Split(*map(torch.cat, zip(*train, strict=True))), test)
 
 
+def _batch_files(folder: Path) -> list[Path]:
+    files = (*folder.glob("*"), *folder.glob("cifar-10-batches-*/*"))
+    return [file for file in files if file.name in BATCH_MD5]
+
+
 def _folder_files(folder: Path) -> Iterator[tuple[str, bytes]]:
-    for file in (*folder.glob("*"), *folder.glob("cifar-10-batches-*/*")):
-        if file.name in BATCH_MD5:
-            with file.open("rb") as stream:
-                yield file.name, stream.read(READ_LIMIT)
+    for file in _batch_files(folder):
+        with file.open("rb") as stream:
+            yield file.name, stream.read(READ_LIMIT)
 
 
 def _archive_files(path: Path) -> Iterator[tuple[str, bytes]]:

@@ -3,7 +3,8 @@
 import torch
 from sklearn.datasets import load_digits
 
-from adlr.lab.data.pictures import Pictures, Split
+from adlr.lab.data.pictures import Pictures
+from adlr.lab.task import Split
 
 
 def read() -> Pictures:

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from adlr.lab.data.pictures import Pictures
+from torch import Tensor
+
 from adlr.lab.models.classifier import Classifier
 from adlr.lab.models.paper import PaperNetwork
 from adlr.lab.models.small import SmallNetwork
 
-MODELS: dict[str, Callable[[Pictures], Classifier]] = {
+MODELS: dict[str, Callable[[Tensor, tuple[str, ...]], Classifier]] = {
     "small": SmallNetwork,
     "paper": PaperNetwork,
     "paper-max-pool": partial(PaperNetwork, all_max_pools=True),

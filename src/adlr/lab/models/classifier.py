@@ -1,9 +1,18 @@
-"""What the trainer expects of a model."""
+"""What the built-in picture models have in common."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from adlr.lab.data.pictures import Pictures
+
+def mean_picture(pixels: Tensor) -> Tensor:
+    """As a batch of one."""
+    total = torch.zeros(1, *pixels.shape[1:])
+    # In parts, so that the pixels never stand in memory as floats all at once.
+    for part in pixels.split(256):
+        total += part.float().sum(0)
+    return total / len(pixels)
 
 
 class Classifier(nn.Module):
@@ -11,19 +20,19 @@ class Classifier(nn.Module):
 
     mean: Tensor
 
-    def __init__(self, pictures: Pictures) -> None:
+    def __init__(self, mean: Tensor, classes: tuple[str, ...]) -> None:
         super().__init__()
-        self.register_buffer("mean", pictures.mean.clone())
+        self.classes = classes
+        self.register_buffer("mean", mean.clone())
 
     def centred(self, pixels: Tensor) -> Tensor:
-        return (pixels.to(self.mean.dtype) - self.mean).contiguous(
-            memory_format=torch.channels_last
-        )
+        centred = pixels.to(self.mean.dtype) - self.mean
+        return centred.contiguous(memory_format=torch.channels_last)
 
-    def l2(self, name: str) -> float:
-        """The multiple of this parameter that is added to its gradient, for every optimizer."""
-        return 0.0
+    def penalties(self) -> list[tuple[Tensor, float]]:
+        """Weights, and the multiple of each that is added to its gradient for every optimizer."""
+        return []
 
-    def lr_multiplier(self, name: str) -> float:
-        """For the optimizers with a constant rate."""
-        return 1.0
+    def groups(self, lr: float) -> list[dict[str, Any]]:
+        """Parameter groups for the paper's baselines, SGD and Adam."""
+        return [{"params": list(self.parameters()), "lr": lr}]

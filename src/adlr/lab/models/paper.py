@@ -1,10 +1,11 @@
 """The paper's network: Caffe's `cifar10_full`, as the authors configured it."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adlr.lab.data.pictures import Pictures
 from adlr.lab.errors import InputError
 from adlr.lab.models.classifier import Classifier
 
@@ -17,9 +18,9 @@ ALPHA, BETA = 5e-5, 0.75
 class PaperNetwork(Classifier):
     """`all_max_pools` follows the paper's prose; the authors' own files have two average pools."""
 
-    def __init__(self, pictures: Pictures, all_max_pools: bool = False) -> None:
-        super().__init__(pictures)
-        channels, height, width = pictures.train.pixels.shape[1:]
+    def __init__(self, mean: Tensor, classes: tuple[str, ...], all_max_pools: bool = False) -> None:
+        super().__init__(mean, classes)
+        channels, height, width = mean.shape[1:]
         if min(height, width) < 16:
             raise InputError(
                 f"the paper's network needs pictures of 16 x 16 or more, not {width} x {height}: "
@@ -28,7 +29,7 @@ class PaperNetwork(Classifier):
         self.conv1 = nn.Conv2d(channels, 32, 5, padding=2)
         self.conv2 = nn.Conv2d(32, 32, 5, padding=2)
         self.conv3 = nn.Conv2d(32, 64, 5, padding=2)
-        self.head = nn.Linear(64 * (height // 8) * (width // 8), len(pictures.classes))
+        self.head = nn.Linear(64 * (height // 8) * (width // 8), len(classes))
         self.first_pool = nn.MaxPool2d(3, 2, ceil_mode=True)
         self.pool = self.first_pool if all_max_pools else nn.AvgPool2d(3, 2, ceil_mode=True)
         for name, weight in self.named_parameters():
@@ -40,14 +41,19 @@ class PaperNetwork(Classifier):
     def forward(self, pixels: Tensor) -> Tensor:
         x = within_channel_lrn(self.first_pool(self.conv1(self.centred(pixels))).relu())
         x = within_channel_lrn(self.pool(self.conv2(x).relu_()))
-        logits: Tensor = self.head(self.pool(self.conv3(x).relu_()).flatten(1))
+        x = self.pool(self.conv3(x).relu_())
+        # Flattened as it lies in memory, or the pool's backward pass would take a slow path.
+        logits: Tensor = self.head(x.permute(0, 2, 3, 1).flatten(1))
         return logits
 
-    def l2(self, name: str) -> float:
-        return L2 * L2_MULTIPLIERS.get(name, 1.0)
+    def penalties(self) -> list[tuple[Tensor, float]]:
+        named = self.named_parameters()
+        return [(w, l2) for name, w in named if (l2 := L2 * L2_MULTIPLIERS.get(name, 1.0))]
 
-    def lr_multiplier(self, name: str) -> float:
-        return 2.0 if name in DOUBLED_RATE else 1.0
+    def groups(self, lr: float) -> list[dict[str, Any]]:
+        weights = dict(self.named_parameters())
+        doubled = [weights.pop(name) for name in DOUBLED_RATE]
+        return [{"params": list(weights.values()), "lr": lr}, {"params": doubled, "lr": 2 * lr}]
 
 
 def within_channel_lrn(x: Tensor) -> Tensor:

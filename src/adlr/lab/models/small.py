@@ -2,7 +2,6 @@
 
 from torch import Tensor, nn
 
-from adlr.lab.data.pictures import Pictures
 from adlr.lab.models.classifier import Classifier
 
 PIXEL_SCALE = 64.0
@@ -11,9 +10,9 @@ PIXEL_SCALE = 64.0
 class SmallNetwork(Classifier):
     """Halves the picture and doubles the maps, up to 128, until 2 x 2 or less is left."""
 
-    def __init__(self, pictures: Pictures) -> None:
-        super().__init__(pictures)
-        maps, height, width = pictures.train.pixels.shape[1:]
+    def __init__(self, mean: Tensor, classes: tuple[str, ...]) -> None:
+        super().__init__(mean, classes)
+        maps, height, width = mean.shape[1:]
         self.blocks = nn.Sequential()
         while max(height, width) > 2:
             inputs, maps = maps, min(128, 16 * 2 ** len(self.blocks))
@@ -22,7 +21,7 @@ class SmallNetwork(Classifier):
                 nn.Sequential(convolution, nn.MaxPool2d(2, ceil_mode=True), nn.ReLU())
             )
             height, width = -(-height // 2), -(-width // 2)
-        self.head = nn.Linear(maps * height * width, len(pictures.classes))
+        self.head = nn.Linear(maps * height * width, len(classes))
 
     def forward(self, pixels: Tensor) -> Tensor:
         logits: Tensor = self.head(self.blocks(self.centred(pixels) / PIXEL_SCALE).flatten(1))

@@ -1,21 +1,26 @@
-"""Curves as inline SVG: one panel per starting rate, one line per optimizer."""
+"""The figures as SVG: one panel per starting rate, one line per optimizer."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from io import StringIO
-from itertools import cycle
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, PercentFormatter
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from adlr.lab.stats import Cell, Table, rate_label
 
-AXES = {"accuracy": "linear", "lr": "log", "loss": "log"}
-COLOURS = ("#0072b2", "#009e73", "#cc79a7", "#d55e00", "#8a8a8a", "#e69f00", "#56b4e9")  # Okabe-Ito
+# Okabe and Ito's colours, then Tol's.
+COLOURS = (
+    *("#0072b2", "#009e73", "#cc79a7", "#d55e00", "#8a8a8a", "#e69f00", "#56b4e9"),
+    *("#999933", "#aa4499", "#44aa99", "#cc6677"),
+)
 INK = "#010101"  # stands for the page's text colour, which follows dark mode
-RC = {
+RC: Any = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor"), INK),
     **dict.fromkeys(("xtick.color", "ytick.color", "grid.color"), INK),
     "axes.spines.top": False,
@@ -24,60 +29,136 @@ RC = {
     "grid.alpha": 0.12,
     "svg.fonttype": "none",
     "svg.hashsalt": "adlr",
-    "ytick.minor.size": 0,
+    "text.parse_math": False,
 }
+PANEL = (3.3, 2.7)  # inches
+ABREAST = 4
 
 
 class Style(NamedTuple):
     colour: str
     dashed: bool  # the optimizers that need no rate, which repeat in every panel
 
+    @property
+    def line(self) -> dict[str, Any]:
+        return {"color": self.colour, "linestyle": "--" if self.dashed else "-"}
+
+
+class Chart(NamedTuple):
+    title: str
+    panels: list[Callable[[Axes], None]]
+
 
 def styles(table: Table) -> dict[str, Style]:
-    rows = zip(table.rows.items(), cycle(COLOURS))
-    return {label: Style(colour, None in row) for (label, row), colour in rows}
+    rows = enumerate(table.rows.items())
+    return {label: Style(COLOURS[i % len(COLOURS)], None in row) for i, (label, row) in rows}
 
 
-def panels(table: Table, name: str) -> list[str]:
-    rates: list[float | None] = [*table.rates] or [None]
-    with matplotlib.rc_context(RC):  # type: ignore[arg-type]
-        axes = [_panel(table, name, rate) for rate in rates]
-        low, high = zip(*(panel.get_ylim() for panel in axes), strict=True)
-        for panel in axes:
-            panel.set_ylim(min(low), max(high))
-        return [_svg(panel) for panel in axes]
+def charts(table: Table, metric: str) -> dict[str, Chart]:
+    def curves(title: str, name: str) -> Chart:
+        return Chart(title, [partial(_curves, table, name, rate) for rate in table.rates])
+
+    found = {
+        "test": curves(f"Test {metric}", f"test_{metric}"),
+        "rate": curves("Learning rate", "lr"),
+        "loss": curves("Training loss", "loss"),
+    }
+    if len(table.rates) > 1:
+        title = f"Final test {metric} against starting rate"
+        found["sensitivity"] = Chart(title, [partial(_against_rate, table, metric)])
+    return found
 
 
-def _panel(table: Table, name: str, rate: float | None) -> Axes:
-    axes = Figure(figsize=(3.3, 2.7)).add_axes((0.18, 0.17, 0.77, 0.72))
-    axes.set(yscale=AXES[name], xlabel="step")
+def for_page(chart: Chart) -> list[str]:
+    """Each panel apart, so that a narrow page can stack them."""
+    with matplotlib.rc_context(RC):
+        size = PANEL if len(chart.panels) > 1 else (1.3 * PANEL[0], 1.2 * PANEL[1])
+        figures = [Figure(figsize=size) for _ in chart.panels]
+        _draw(chart, [figure.add_axes((0.19, 0.17, 0.75, 0.72)) for figure in figures])
+        svgs = [_svg(figure, transparent=True) for figure in figures]
+    return [svg[svg.index("<svg") :].replace(INK, "currentColor") for svg in svgs]
+
+
+def standalone(chart: Chart, table: Table) -> str:
+    with matplotlib.rc_context(RC):
+        count = len(chart.panels)
+        columns, rows = min(count, ABREAST), -(-count // ABREAST)
+        figure = Figure(figsize=(PANEL[0] * columns, PANEL[1] * rows))
+        figure.subplots_adjust(wspace=0.3, hspace=0.45)
+        _draw(chart, [figure.add_subplot(rows, columns, 1 + index) for index in range(count)])
+        figure.supylabel(chart.title, size=10, x=0.125 - 0.7 / figure.get_figwidth())
+        lines = {label: Line2D([], [], **style.line) for label, style in styles(table).items()}
+        place: Any = {"loc": "center left", "bbox_to_anchor": (0.91, 0.5)}
+        figure.legend(lines.values(), lines.keys(), frameon=False, **place)
+        return _svg(figure, bbox_inches="tight")
+
+
+def _draw(chart: Chart, panels: Sequence[Axes]) -> None:
+    for draw, axes in zip(chart.panels, panels, strict=True):
+        draw(axes)
+    if limits := [limit for axes in panels if axes.has_data() for limit in axes.get_ylim()]:
+        for axes in panels:
+            axes.set_ylim(min(limits), max(limits))
+
+
+def _curves(table: Table, name: str, rate: float | None, axes: Axes) -> None:
     axes.set_title(f"starting rate {rate_label(rate)}" if rate else "", size=11)
-    axes.yaxis.set_major_formatter(PercentFormatter(1, 0) if name == "accuracy" else LogFormatter())
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     for label, style in styles(table).items():
-        if cell := table.rows[label].get(None if style.dashed else rate):
-            _draw(axes, cell, name, style)
-    return axes
+        if cell := table.cell(label, rate):
+            _curve(axes, cell, name, style)
+    _scale(axes, table, name)
 
 
-def _draw(axes: Axes, cell: Cell, name: str, style: Style) -> None:
-    """The mean over seeds and their range. A cross marks the last point of a diverged run."""
+def _curve(axes: Axes, cell: Cell, name: str, style: Style) -> None:
+    """A cross marks the last point of a run that diverged."""
     curves = [run["curves"][name] for run in cell.runs]
     steps = max((curve["steps"] for curve in curves), key=len)
     values = np.full((len(curves), len(steps)), np.nan)
-    for row, curve, run in zip(values, curves, cell.runs, strict=True):
+    for row, curve in zip(values, curves, strict=True):
         row[: len(curve["values"])] = curve["values"]
-        if run["test_accuracy"] is None:
-            axes.plot(curve["steps"][-1:], curve["values"][-1:], "x", color=style.colour)
+    lost = [curve for curve, run in zip(curves, cell.runs, strict=True) if run["diverged"]]
+    if ends := {(c["steps"][-1], c["values"][-1]) for c in lost if c["steps"]}:
+        axes.plot(*zip(*ends, strict=True), "x", color=style.colour)
     if steps:
-        axes.plot(steps, np.nanmean(values, 0), "--" if style.dashed else "-", color=style.colour)
-        low, high = np.nanmin(values, 0), np.nanmax(values, 0)
-        axes.fill_between(steps, low, high, color=style.colour, alpha=0.15, linewidth=0)
+        _band(axes, steps, np.nanmin(values, 0), np.nanmean(values, 0), np.nanmax(values, 0), style)
 
 
-def _svg(axes: Axes) -> str:
-    figure, text = axes.get_figure(root=True), StringIO()
-    assert figure is not None
+def _against_rate(table: Table, metric: str, axes: Axes) -> None:
+    rates = [rate for rate in table.rates if rate]
+    for label, style in styles(table).items():
+        cells = [table.cell(label, rate) for rate in rates]
+        scores = [(cell and cell.scores()) or [np.nan] for cell in cells]
+        low, mean, high = ([how(each) for each in scores] for how in (np.min, np.mean, np.max))
+        _band(axes, rates, low, mean, high, style)
+        lost = [rate for rate, cell in zip(rates, cells, strict=True) if cell and cell.diverged]
+        edge = [0.02 if metric == "accuracy" else 0.98] * len(lost)
+        axes.plot(lost, edge, "x", color=style.colour, transform=axes.get_xaxis_transform())
+    axes.set(xscale="log", xlabel="starting rate")
+    axes.set_xticks(rates, map(rate_label, rates))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    _scale(axes, table, f"test_{metric}")
+
+
+def _band(axes: Axes, x: Any, low: Any, mean: Any, high: Any, style: Style) -> None:
+    axes.plot(x, mean, marker="." if len(x) < 8 and not style.dashed else "", **style.line)
+    axes.fill_between(x, low, high, color=style.colour, alpha=0.15, linewidth=0)
+
+
+def _scale(axes: Axes, table: Table, name: str) -> None:
+    if name == "test_accuracy":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        return
+    runs = [run for row in table.rows.values() for cell in row.values() for run in cell.runs]
+    lows = [min(values) for run in runs if (values := run["curves"][name]["values"])]
+    if lows and min(lows) >= 0 and any(lows):  # a user's loss may be negative
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(LogFormatter())
+        axes.yaxis.set_minor_formatter(LogFormatter())
+
+
+def _svg(figure: Figure, **options: Any) -> str:
     blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(text, format="svg", transparent=True, metadata=blank)
-    svg = text.getvalue()
-    return svg[svg.index("<svg") :].replace(INK, "currentColor")
+    figure.savefig(text := StringIO(), format="svg", metadata=blank, **options)
+    return text.getvalue()

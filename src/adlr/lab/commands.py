@@ -1,0 +1,62 @@
+"""What the commands that train do, once their options are read."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from adlr.lab import display, methods, store, weights
+from adlr.lab.prepare import prepare
+from adlr.lab.settings import Method, Request, Run, file_name
+from adlr.lab.train import Trainer, best_device
+
+
+def train(request: Request, method: Method, seed: int, out: Path | None, turn: float) -> None:
+    setup, task = prepare(request)
+    methods.require_buildable([method], task.model())
+    run = Run(setup, method, seed)
+    out = out or Path(
+        "runs", f"{file_name(setup.data)}_{setup.model}_steps={setup.steps}_{run.name}"
+    )
+    with store.claim(out, "train", [run]):
+        if (result := store.read_result(out)) is None:
+            trainer = Trainer(run, task, best_device())
+            if checkpoint := store.read_checkpoint(out):
+                trainer.restore(checkpoint)
+            with display.run_bar(run) as show:
+                while not trainer.finished:
+                    trainer.advance(turn, show)
+                    if not trainer.finished:
+                        store.write(out / store.CHECKPOINT, trainer.checkpoint())
+            if not trainer.diverged:
+                with trainer.evaluating():
+                    store.write(out / store.WEIGHTS, weights.serialise(trainer.model, setup.model))
+            store.write_result(out, result := trainer.result())
+    display.print_result(result, out / store.RESULT)
+
+
+def compare(
+    request: Request,
+    cells: Sequence[Method],
+    seeds: int,
+    out: Path,
+    turn: float,
+    scheduler: str | None,
+    workers: int | None,
+    estimate: bool,
+) -> None:
+    from adlr.lab import cluster, sweep  # Dask is slow to import
+
+    setup, task = prepare(request)
+    methods.require_buildable(cells, task.model())
+    runs = [Run(setup, method, seed) for seed in range(seeds) for method in cells]
+    with store.claim(out, "compare", runs):
+        if not (left := sweep.unfinished(runs, out)):
+            return
+        count = min(len(left), workers or cluster.default_workers(task))
+        with cluster.connect(scheduler, count) as client:
+            study = sweep.Sweep(client, task)
+            if not study.workers():
+                display.note(f"Waiting for a worker to join {scheduler}.")
+            if estimate:
+                display.print_estimate(len(left), study.estimate(left), study.workers())
+            with display.sweep_bar(len(left), setup.steps) as show:
+                study.finish(left, out, turn, show)

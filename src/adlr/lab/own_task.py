@@ -1,0 +1,55 @@
+"""A user's task, from a function in their own Python file."""
+
+import random
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+
+import cloudpickle
+import numpy as np
+import torch
+
+from adlr.lab.errors import InputError
+from adlr.lab.task import Task
+
+
+def load(source: str) -> tuple[Task, list[str]]:
+    """Calls `FILE.py:FUNCTION`. Also gives the code of that file and of the modules beside it."""
+    file, _, name = source.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    if path.suffix != ".py" or not path.is_file():
+        raise InputError(f"--task takes FILE.py:FUNCTION, and {source} names no such file")
+    # Data that the code draws at random must be the same when a study goes on.
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    module = _execute(path)
+    if not callable(function := getattr(module, name, None)):
+        raise InputError(f"{file} has no function {name}")
+    if not isinstance(task := function(), Task):
+        raise InputError(f"{source} must return an adlr.lab.task.Task, not {type(task).__name__}")
+    modules = [module, *_modules_in(path.parent)]
+    for own in modules:
+        cloudpickle.register_pickle_by_value(own)  # workers need not have these files
+    return task, [name, *(Path(str(own.__file__)).read_text("latin1") for own in modules)]
+
+
+def _execute(path: Path) -> ModuleType:
+    spec = spec_from_file_location("adlr_own_task", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as for a script
+    spec.loader.exec_module(module)
+    return module
+
+
+def _modules_in(folder: Path) -> list[ModuleType]:
+    """Those that were imported from the folder itself, and not from an environment inside it."""
+    found = []
+    for name, module in sorted(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        root = folder / name.partition(".")[0]
+        if file and Path(file).with_suffix("").is_relative_to(root):
+            found.append(module)
+    return found
