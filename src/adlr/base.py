@@ -124,9 +124,8 @@ class RuleOptimizer(Optimizer):
         return loss
 
     def _warn_past_the_end(self, ledger: Ledger) -> None:
-        if (total := ledger["total_steps"]) and (ledger["turn"] - 1) % total == 0 < ledger[
-            "turn"
-        ] - 1:
+        total, earlier = ledger["total_steps"], ledger["turn"] - 1
+        if total and earlier > 0 and earlier % total == 0:
             warnings.warn(
                 f"step {ledger['turn']} is past total_steps={total}: unless a scheduler has taken "
                 f"over, training goes on at {OVERTIME:.0%} of the rate",

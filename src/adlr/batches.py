@@ -66,7 +66,7 @@ def gather(group: Group, buffers_of: Callable[[Tensor], Buffers]) -> list[Batch]
     for param in group["params"]:
         if (grad := param.grad) is None:
             continue
-        if grad.layout != torch.strided:
+        if grad.layout is not torch.strided:
             raise ValueError("adlr takes no sparse gradients: build the layer with sparse=False")
         state = buffers_of(param)
         kind = param.device, param.dtype, placement(param), *state

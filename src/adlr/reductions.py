@@ -7,6 +7,8 @@ from torch import Tensor
 
 from adlr.batches import Batch, wide
 
+THREADED = 2**16  # elements from which a norm is worth sharing among threads
+
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
     """One vector in logical order, whatever the memory layouts. Never write to it."""
@@ -18,4 +20,14 @@ def gradient_size(batch: Batch) -> Tensor:
     """One element: 0 if every gradient is zero, and not finite if any gradient is not."""
     grads = batch.local(batch.grads)
     dtype = torch.float32 if grads[0].dtype == torch.float16 else None  # float16 would overflow
+    if grads[0].is_cpu and not dtype:
+        grads = [_row_norms(grad) if grad.numel() > THREADED else grad for grad in grads]
     return torch.stack(torch._foreach_norm(grads, 2, dtype)).sum(0, keepdim=True)
+
+
+def _row_norms(tensor: Tensor) -> Tensor:
+    """On the CPU one norm takes one thread, and those of many rows take all."""
+    if tensor.ndim < 2 or not tensor.is_contiguous():
+        return tensor
+    norms: Tensor = torch.linalg.vector_norm(tensor.flatten(1), dim=1)
+    return norms

@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
+from distributed import LocalCluster
 
 from adlr.lab.data import cifar10
 
@@ -29,3 +30,22 @@ def cifar(tmp_path, monkeypatch):
     assert checksums.keys() == cifar10.BATCH_MD5.keys()
     monkeypatch.setattr(cifar10, "BATCH_MD5", checksums)
     return root, batches
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def scheduler():
+    """A worker inside this process, which spares each test the start of new ones."""
+    with LocalCluster(
+        n_workers=1,
+        threads_per_worker=2,
+        processes=False,
+        protocol="tcp",
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+    ) as cluster:
+        yield f"--scheduler {cluster.scheduler_address}"

@@ -1,50 +1,17 @@
-import json
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
-from typer.testing import CliRunner
-
-from adlr.lab import report, sweep
-from adlr.lab.cli import app
-from adlr.lab.settings import Setup
-from adlr.lab.stats import Cell, Table
-
-SMALL = "compare --steps 20 --seeds 2 --lr 1e-2 --lr 1e9 --optimizer sgd --optimizer adlr"
-
-
-def adlr(command, *paths, status=0):
-    result = CliRunner().invoke(app, [*command.split(), *map(str, paths)], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
-
-
-def results(folder):
-    return {p.parent.name: json.loads(p.read_text()) for p in folder.rglob("result.json")}
-
-
-def accuracies(folder):
-    return {name: result["test_accuracy"] for name, result in results(folder).items()}
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+from commandline import SMALL, adlr, results
 
 
 @pytest.mark.parametrize("optimizer", ["adlr", "adlr-adamw", "adlr-muon", "adlr --rule caffe"])
 def test_train(optimizer):
     output = adlr(f"train --steps 250 --seed 3 --optimizer {optimizer}")
-    (result,) = results(Path("runs")).values()
-    assert 0.9 < result["test_accuracy"] == result["curves"]["accuracy"]["values"][-1] <= 1
+    (result,) = results("runs").values()
+    assert 0.9 < result["test_accuracy"] == result["curves"]["test_accuracy"]["values"][-1] <= 1
     assert (result["format"], result["seed"], result["settings"]["steps"]) == (1, 3, 250)
     assert result["versions"].keys() == {"adlr", "torch", "python"}
     assert re.search(r"loss .* accuracy .* rate ", output)
@@ -54,44 +21,77 @@ def test_train(optimizer):
 
 def test_train_the_papers_network(cifar):
     adlr(
-        "train --model paper --rule paper --gamma1 0 --gamma2 0 --steps 3 --augment --out o --data",
-        cifar[0] / "py",
+        "train --model paper --optimizer adlr:paper,gamma1=0,gamma2=0 --steps 3 --augment --out o",
+        *("--data", cifar[0] / "py"),
     )
-    assert results(Path("o"))["o"]["curves"]["lr"] == {"steps": [1, 2, 3], "values": [1e-3] * 3}
+    assert results("o")["o"]["curves"]["lr"] == {"steps": [1, 2, 3], "values": [1e-3] * 3}
 
 
-def test_compare_shows_divergence_and_goes_on():
-    output = adlr(f"{SMALL} --out a")
-    found = accuracies(Path("a"))
+def test_anneal_warms_up_and_decays():
+    adlr("train --optimizer adam --lr 1 --anneal --steps 40 --out o")
+    expected = [0.5, 1, *(left / 38 for left in range(38, 0, -1))]
+    assert results("o")["o"]["curves"]["lr"]["values"] == pytest.approx(expected)
+
+
+def test_compare_shows_divergence_and_goes_on(scheduler):
+    output = adlr(f"{SMALL} --out a {scheduler}")
+    found = {name: result["test_accuracy"] for name, result in results("a").items()}
     assert len(found) == 6
     assert [name for name in sorted(found) if found[name] is None] == [
         f"sgd_lr=1000000000.0_seed={seed}" for seed in (0, 1)
     ]
-    page = Path("a/report.html").read_text("utf-8")
     assert "diverged" in output
     assert "needs none" in output
-    assert "<td>diverged</td>" in page
-    assert page.count("<svg") == 6
-    assert not re.search(r"""(src|href)=["'](?!#)|url\((?!#)""", page)
+    assert "<td>diverged</td>" in Path("a/report.html").read_text("utf-8")
 
 
-def test_compare_repeats_resumes_and_extends(monkeypatch):
-    adlr(f"{SMALL} --out a")
-    adlr(f"{SMALL} --seeds 1 --out b")
-    kept, trained, train = contents(Path("b/runs")), [], sweep.train
-    monkeypatch.setattr(sweep, "train", lambda run, *rest: trained.append(run) or train(run, *rest))
-    adlr(f"{SMALL} --out b")
-    assert [run.seed for run in trained] == [1, 1, 1]
-    assert kept.items() <= contents(Path("b/runs")).items()
-    assert accuracies(Path("a")) == accuracies(Path("b"))
+def test_every_optimizer_starts_from_the_same_weights_and_batch(scheduler):
+    names = "adlr adlr:paper adlr-muon sgd adamw adagrad adadelta muon prodigy schedule-free"
+    flags = [f"--optimizer={n}" for n in (*names.split(), "torch.optim.NAdam,betas=(.8,.9)")]
+    adlr(f"compare --steps 3 --seeds 2 --lr 1e-2 --out a {scheduler}", *flags)
+    runs = results("a").values()
+    assert len({(run["seed"], run["curves"]["loss"]["values"][0]) for run in runs}) == 2
+    assert len({run["test_loss"] for run in runs}) > 20
 
 
-def test_a_format_1_folder_is_read_and_not_run_again(monkeypatch):
-    shutil.copytree(Path(__file__).with_name("format_1"), "old")
-    monkeypatch.setattr(sweep, "train", None)
-    output = adlr("compare --steps 10 --seeds 1 --lr 1e-2 --optimizer adlr:caffe --out old")
-    (accuracy,) = accuracies(Path("old")).values()
-    assert f"{100 * accuracy:.1f}" in output
+def test_paper_estimates_first_and_shows_the_published_table(cifar, scheduler):
+    output = adlr(f"paper --steps 2 --seeds 1 --batch-size 100 {scheduler} --data", cifar[0] / "py")
+    assert re.match(r"About \d+ seconds for 12 runs on 1 worker", output)
+    assert re.search(r"Adam +17.2±8.3 +74.7±1.0 +78.1±0.5 +68.7±0.5", output)
+    assert "best starting rate" not in output
+    settings = [result["settings"] for result in results("runs/paper").values()]
+    assert {(s["optimizer"], s["rule"], s["lr"], s["model"]) for s in settings} == {
+        (*pair, 10.0**-power, "paper")
+        for pair in (("adlr", "caffe"), ("sgd", None), ("adam", None))
+        for power in (2, 3, 4, 5)
+    }
+    assert re.search(r"default: 100;.*default: 80000;", adlr("paper --help"), re.DOTALL)
+
+
+def test_a_toml_file_gives_options_and_flags_win(scheduler):
+    Path("my study").mkdir()
+    text = '\ufeffout = "o"\nsteps = 99\nseeds = 1\nbatch-size = 7\nlr = 0.5\naugment = true\n'
+    text += 'optimizer = ["adlr:paper,product=raw,gamma1=1e-5", "sgd,lr=0.25"]\n'
+    Path("my study/s.toml").write_text(text, "utf-8", newline="\r\n")
+    adlr(f"compare --config 'my study/s.toml' --steps 2 {scheduler}")
+    ours, sgd = (result["settings"] for _, result in sorted(results("my study/o").items()))
+    assert (ours["steps"], ours["batch_size"], ours["augment"], ours["lr"]) == (2, 7, True, 0.5)
+    assert (ours["options"], sgd["lr"]) == ({"product": "raw", "gamma1": 1e-5}, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("step = 3", "step is none of out, data"),
+        ("steps = 1.5", "--steps"),
+        ("steps = [1]", "steps takes one value"),
+        ("lr = []", "lr takes one value, or a list"),
+        ("steps: 3", "line 1"),
+    ],
+)
+def test_a_bad_toml_file_is_explained(text, message):
+    Path("s.toml").write_text(text)
+    assert message in adlr("compare --config s.toml", status=2)
 
 
 @pytest.mark.parametrize(
@@ -101,14 +101,24 @@ def test_a_format_1_folder_is_read_and_not_run_again(monkeypatch):
         ("compare --lr nan", "not nan"),
         ("train --rule adam", "rule must be one of drift, paper, caffe"),
         ("compare --optimizer adlr:x", "rule must be one of"),
-        ("train --rule caffe --gamma1 0.1", "the caffe rule has no gamma1"),
-        ("train --optimizer sgd --gamma2 1", "sgd has no gamma2"),
+        ("train --optimizer adlr:caffe,gamma1=0.1", "the caffe rule has no gamma1"),
+        ("train --optimizer sgd,gamma2=1", "unexpected keyword argument 'gamma2'"),
         ("train --optimizer adlr-muon --rule paper", "adlr-muon has no rule paper"),
         ("train --optimizer lion", "not 'lion'"),
+        ("train --optimizer no_such.Lion", "needs no_such: install it"),
+        ("train --optimizer pathlib.Path", "no subclass of torch.optim.Optimizer"),
+        ("train --optimizer torch.optim.LBFGS", "closure"),
+        ("train --optimizer sgd,momentum=exit(1)", "cannot read the optimizer"),
         ("train --model vgg", "not 'vgg'"),
         ("train --model paper", "not 8 x 8"),
         ("train --data nowhere", "nowhere does not exist"),
-        ("train --data .", "lacks data_batch_1"),
+        ("train --data .", "needs a subfolder of pictures"),
+        ("train --size 9", "--size is for folders of pictures"),
+        ("train --task nowhere.py:f", "no such file"),
+        ("train --task a.py:f --data b", "leave out --data"),
+        ("train --config nowhere.toml", "nowhere.toml"),
+        ("report .", "holds no results"),
+        ("predict . a.png", "model.safetensors"),
     ],
 )
 def test_a_bad_argument_gets_one_line_and_leaves_nothing(command, message):
@@ -117,49 +127,18 @@ def test_a_bad_argument_gets_one_line_and_leaves_nothing(command, message):
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize("command", ["train --steps 3", "train --steps 2 --seed 1", SMALL])
-@pytest.mark.parametrize("owner", ["adlr", "someone", "another program"])
-def test_other_work_is_never_overwritten(command, owner):
-    if owner == "adlr":
-        adlr("train --steps 2 --out o")
-    else:
-        Path("o").mkdir()
-        Path("o", "result.json" if owner == "someone" else "adlr.json").write_text("[1]")
-    before = contents(Path("o"))
-    assert re.search("other work|not adlr's", adlr(f"{command} --out o", status=2))
-    assert contents(Path("o")) == before
-
-
-def test_a_folder_in_use_is_refused():
-    Path("o").mkdir()
-    with FileLock("o/.lock"):
-        assert "another adlr command" in adlr("train --out o", status=2)
-
-
-def test_a_cell_counts_its_diverged_runs():
-    cell = Cell([{"test_accuracy": accuracy} for accuracy in (0.5, None, 0.7)])
-    assert str(cell) == "60.0 ± 14.1 (1 of 3 diverged)"
-
-
-def test_names_stay_text_in_the_report():
-    adlr("train --steps 2 --out o")
-    result = results(Path("o"))["o"]
-    result["settings"]["optimizer"] = name = "<script>$x^$"
-    page = report.render(Setup(name, "", name, 2, 1, False, ""), Table.of([result]))
-    assert "<script" not in page
-    assert "&lt;script&gt;" in page
-
-
 def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
 
-def test_help_loads_no_torch():
+@pytest.mark.parametrize("arguments", [["train", "--help"], ["report", "o"]], ids=str)
+def test_help_and_report_load_no_torch(arguments):
+    adlr("train --steps 2 --out o")
     done = python(
         "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules));"
-        "sys.argv[1:] = ['train', '--help']; from adlr.__main__ import main; main()"
+        f"sys.argv[1:] = {arguments}; from adlr.__main__ import main; main()"
     )
-    assert "--optimizer" in re.sub(r"\x1b\[[\d;]*m", "", done.stdout)
+    assert "optimizer" in done.stdout
     assert done.stdout.endswith("False\n")
 
 

@@ -1,6 +1,8 @@
+import gzip
 import hashlib
 import pickle
 import shutil
+import struct
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -14,8 +16,9 @@ from hypothesis import strategies as st
 
 from adlr.lab import data, feed
 from adlr.lab.data import cifar10
-from adlr.lab.data.pictures import Split
 from adlr.lab.errors import InputError
+from adlr.lab.models.classifier import mean_picture
+from adlr.lab.task import Split, hold_out
 
 
 def archive(root, form):
@@ -24,10 +27,12 @@ def archive(root, form):
 
 def test_digits():
     digits = data.load("digits")
-    assert digits.train.pixels.shape == (1_437, 1, 8, 8)
-    assert digits.train.pixels.dtype == torch.uint8
-    assert (digits.test.pixels.max(), len(digits.test.labels)) == (255, 360)
-    torch.testing.assert_close(digits.mean[0], digits.train.pixels.float().mean(0))
+    assert digits.train.inputs.shape == (1_437, 1, 8, 8)
+    assert digits.train.inputs.dtype == torch.uint8
+    assert (digits.test.inputs.max(), len(digits.test.targets)) == (255, 360)
+    torch.testing.assert_close(
+        mean_picture(digits.train.inputs)[0], digits.train.inputs.float().mean(0)
+    )
 
 
 @pytest.mark.parametrize("form", ["bin", "py"])
@@ -37,11 +42,11 @@ def test_every_official_form_gives_the_same_pictures(cifar, form, given):
     (root / form / f"cifar-10-batches-{form}" / "._test_batch.bin").write_text("from macOS")
     paths = {"batches": root / form / f"cifar-10-batches-{form}", "parent": root / form}
     pictures = data.load(str(paths.get(given) or archive(root, form)))
-    assert pictures.train.pixels.shape == (100, 3, 32, 32)
-    assert pictures.train.pixels[21, 2, 5, 7] == batches[1][0][1, 2 * 1024 + 5 * 32 + 7]
-    np.testing.assert_array_equal(pictures.test.pixels.flatten(1), batches[5][0])
-    np.testing.assert_array_equal(pictures.test.labels, batches[5][1])
-    assert pictures.fingerprint == data.load(str(root / "bin")).fingerprint
+    assert pictures.train.inputs.shape == (100, 3, 32, 32)
+    assert pictures.train.inputs[21, 2, 5, 7] == batches[1][0][1, 2 * 1024 + 5 * 32 + 7]
+    np.testing.assert_array_equal(pictures.test.inputs.flatten(1), batches[5][0])
+    np.testing.assert_array_equal(pictures.test.targets, batches[5][1])
+    assert pictures.train.inputs.equal(data.load(str(root / "bin")).train.inputs)
 
 
 def test_a_missing_batch_is_named(cifar):
@@ -94,7 +99,7 @@ def served(cifar, tmp_path, monkeypatch):
 def test_the_download_happens_once(served):
     first = data.load("cifar10")
     served.unlink()
-    assert data.load("cifar10").fingerprint == first.fingerprint
+    assert data.load("cifar10").test.inputs.equal(first.test.inputs)
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("<html>")])
@@ -105,14 +110,58 @@ def test_a_bad_download_is_not_kept(served, damage, tmp_path):
     assert not list((tmp_path / "cache").iterdir())
 
 
+def idx_folder(folder, separator="-", suffix=".gz"):
+    pixels = np.arange(6 * 4 * 5, dtype=np.uint8).reshape(6, 4, 5)
+    for split in ("train", "t10k"):
+        for kind, array in (("images", pixels), ("labels", np.arange(6, dtype=np.uint8) % 3)):
+            header = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
+            pack = gzip.compress if suffix else bytes
+            name = f"{split}-{kind}{separator}idx{array.ndim}-ubyte{suffix}"
+            (folder / name).write_bytes(pack(header + array.tobytes()))
+    return pixels
+
+
+@pytest.mark.parametrize(("separator", "suffix"), [("-", ".gz"), ("-", ""), (".", "")])
+def test_idx_files(tmp_path, separator, suffix):
+    pixels = idx_folder(tmp_path, separator, suffix)
+    pictures = data.load(str(tmp_path))
+    np.testing.assert_array_equal(pictures.train.inputs[:, 0], pixels)
+    assert (pictures.classes, pictures.test.targets.tolist()) == (tuple("012"), [0, 1, 2] * 2)
+
+
+@pytest.mark.parametrize("suffix", [".gz", ""])
+@pytest.mark.parametrize("keep", [0, 9, -9])
+def test_a_cut_idx_file_is_named(tmp_path, suffix, keep):
+    idx_folder(tmp_path, suffix=suffix)
+    path = tmp_path / f"t10k-images-idx3-ubyte{suffix}"
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(InputError, match=r"t10k-images.* cut short"):
+        data.load(str(tmp_path))
+
+
+def test_a_huge_idx_file_is_refused_by_its_header(tmp_path):
+    idx_folder(tmp_path, suffix="")
+    (tmp_path / "train-images-idx3-ubyte").write_bytes(struct.pack(">4I", 0x803, 10**9, 28, 28))
+    with pytest.raises(InputError, match="the limit is 4 GiB"):
+        data.load(str(tmp_path))
+
+
+@given(st.integers(2, 200), st.floats(0.001, 0.5))
+def test_validation_is_apart_from_training(count, fraction):
+    train, validation = hold_out(Split(torch.arange(count), -torch.arange(count)), fraction)
+    assert sorted([*train.inputs.tolist(), *validation.inputs.tolist()]) == list(range(count))
+    assert validation.targets.equal(-validation.inputs)
+    assert abs(len(validation.inputs) - fraction * count) < 1
+
+
 def test_an_epoch_shows_each_picture_once_with_its_label():
     split = Split(torch.arange(12).byte().view(12, 1, 1, 1), torch.arange(12))
-    stream = feed.batches(split, 4, seed=0, augment=False)
+    stream = feed.Feed(split, 4, seed=0, augment=False)
     epochs = [[next(stream) for _ in range(3)] for _ in range(2)]
-    orders = [torch.cat([batch.labels for batch in epoch]).tolist() for epoch in epochs]
+    orders = [torch.cat([batch.targets for batch in epoch]).tolist() for epoch in epochs]
     assert sorted(orders[0]) == sorted(orders[1]) == list(range(12))
     assert orders[0] != orders[1]
-    assert all(batch.pixels.flatten().equal(batch.labels) for batch in epochs[0])
+    assert all(batch.inputs.flatten().equal(batch.targets) for batch in epochs[0])
 
 
 @given(st.integers(1, 31), st.integers(1, 31), st.integers(0, 99))

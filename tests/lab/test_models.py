@@ -4,16 +4,19 @@ import torch
 from scipy import ndimage
 
 from adlr.lab import methods
-from adlr.lab.data.pictures import Pictures, Split
 from adlr.lab.models import MODELS
 from adlr.lab.settings import Method, Run, Setup
+from adlr.lab.task import Split, Task
 from adlr.lab.train import Trainer
 
 
 def pictures(*shape):
     torch.manual_seed(0)
-    split = Split(torch.randint(256, (4, *shape), dtype=torch.uint8), torch.arange(4))
-    return Pictures("noise", tuple("0123456789"), split, split)
+    return Split(torch.randint(256, (4, *shape), dtype=torch.uint8), torch.arange(4))
+
+
+def network(name, data):
+    return MODELS[name](data.inputs.float().mean(0, keepdim=True), tuple("0123456789"))
 
 
 def caffe_forward(weights, x, later_pools):
@@ -37,23 +40,23 @@ def caffe_forward(weights, x, later_pools):
     x = lrn(pool(convolve(x, "conv1"), np.max).clip(0))
     x = lrn(pool(convolve(x, "conv2").clip(0), later_pools))
     x = pool(convolve(x, "conv3").clip(0), later_pools)
-    return weights["head.weight"] @ x.ravel() + weights["head.bias"]
+    return weights["head.weight"] @ x.transpose(1, 2, 0).ravel() + weights["head.bias"]
 
 
 @pytest.mark.parametrize(("name", "later_pools"), [("paper", np.mean), ("paper-max-pool", np.max)])
 def test_the_papers_network_computes_what_caffe_does(name, later_pools):
     data = pictures(3, 32, 32)
-    model = MODELS[name](data).double()
+    model = network(name, data).double()
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.1)  # large enough for LRN to matter
     weights = {key: value.numpy() for key, value in model.state_dict().items()}
-    x = data.train.pixels.numpy().astype(float)
+    x = data.inputs.numpy().astype(float)
     expected = caffe_forward(weights, x[0] - x.mean(0), later_pools)
-    np.testing.assert_allclose(model(data.train.pixels[:1])[0].detach(), expected, rtol=1e-9)
+    np.testing.assert_allclose(model(data.inputs[:1])[0].detach(), expected, rtol=1e-9)
 
 
 def test_the_papers_initial_weights():
-    weights = list(MODELS["paper"](pictures(3, 32, 32)).parameters())
+    weights = list(network("paper", pictures(3, 32, 32)).parameters())
     assert sum(weight.numel() for weight in weights) == 89_578
     assert [w.std().item() for w in weights[::2]] == pytest.approx(
         [1e-4, 0.01, 0.01, 0.01], rel=0.05
@@ -63,7 +66,7 @@ def test_the_papers_initial_weights():
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_baselines_double_the_rate_of_three_biases(optimizer):
-    model = MODELS["paper"](pictures(3, 32, 32))
+    model = network("paper", pictures(3, 32, 32))
     plain, doubled = methods.build(Method(optimizer, lr=0.01), model, 10).param_groups
     assert (plain["lr"], doubled["lr"]) == (0.01, 0.02)
     assert set(doubled["params"]) == {model.conv1.bias, model.conv2.bias, model.head.bias}
@@ -72,21 +75,22 @@ def test_baselines_double_the_rate_of_three_biases(optimizer):
 @pytest.mark.parametrize("method", [Method("adam", lr=1e-3), Method("adlr-muon")], ids=str)
 def test_l2_is_added_to_the_gradient(method):
     data = pictures(3, 32, 32)
-    trainer = Trainer(Run(Setup("", "", "paper", 9, 4, False, "float32"), method, 0), data)
+    task = Task(lambda: network("paper", data), data, data)
+    trainer = Trainer(Run(Setup("", "", "paper", 9, 4), method, 0), task, torch.device("cpu"))
     weights = list(trainer.model.parameters())
     for weight in weights:
         torch.nn.init.normal_(weight, std=0.01)
     strengths = [0.004] * 6 + [1.0, 0.0]
-    loss = torch.nn.functional.cross_entropy(trainer.model(data.train.pixels), data.train.labels)
+    loss = torch.nn.functional.cross_entropy(trainer.model(data.inputs), data.targets)
     loss += sum(
         l2 * weight.square().sum() / 2 for l2, weight in zip(strengths, weights, strict=True)
     )
     expected = torch.autograd.grad(loss, weights)
-    trainer.step(data.train)
+    trainer.step(data)
     torch.testing.assert_close([weight.grad for weight in weights], list(expected))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 8, 8), (3, 5, 200), (4, 129, 97)])
 def test_the_small_network_suits_any_size(shape):
     data = pictures(*shape)
-    assert MODELS["small"](data)(data.train.pixels).shape == (4, 10)
+    assert network("small", data)(data.inputs).shape == (4, 10)

@@ -15,6 +15,7 @@ from adlr.shards import is_flat_shard, part_of, whole
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
 RMS = 0.2  # of an update: about AdamW's, so that one rate serves both
+STACK = 2**16  # elements in a stack of equal matrices: larger ones are faster one by one
 SMALL = 2**12  # elements in a matrix up to which float32 is as fast as bfloat16
 
 
@@ -42,7 +43,7 @@ class Muon(AdamW):
             super().update(batch, lr, valid)
             return
         for alike in batch.split(lambda param, _: tuple(param.shape)):
-            for chunk in alike.chunks():
+            for chunk in alike.chunks(STACK):
                 _update_alike(chunk, where(valid, lr, 0.0), valid)
 
 
@@ -53,7 +54,7 @@ def _update_alike(batch: Batch, lr: Scalar, valid: Flag) -> None:
     blend(batch.local(momenta), batch.local(grads), 1 - beta)
     dtype = _working_dtype(first)
     ahead = [whole(g.lerp(m, beta).to(dtype)) for g, m in zip(grads, momenta, strict=True)]
-    matrices = torch.stack(ahead).flatten(2)
+    matrices = (torch.stack(ahead) if len(ahead) > 1 else ahead[0][None]).flatten(2)
     updates = [part_of(u.reshape(first.shape), first) for u in orthogonalise(matrices)]
     weights = batch.local(batch.params)
     scale(weights, 1 - lr * batch.group["weight_decay"])
@@ -73,10 +74,11 @@ def _working_dtype(matrix: Tensor) -> torch.dtype:
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Newton-Schulz steps on a stack of matrices, which bring singular values near 1."""
     a, b, c = QUINTIC
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
+    tall, alone = matrices.shape[1] > matrices.shape[2], len(matrices) == 1
+    x, add_product = (matrices[0], torch.addmm) if alone else (matrices, torch.baddbmm)
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-30)
     for _ in range(ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+        gram = x.mT @ x if tall else x @ x.mT
+        factor = add_product(gram, gram, gram, beta=b, alpha=c)
+        x = add_product(x, x, factor, beta=a) if tall else add_product(x, factor, x, beta=a)
+    return x.view_as(matrices)

@@ -6,7 +6,7 @@ from adlr.optimizers import AdLR, AdLRAdamW, AdLRMuon
 
 
 def register() -> None:
-    """Adds `adlr`, `adlradamw` and `adlrmuon`. timm cuts names at underscores, so there are none."""
+    """Adds `adlr`, `adlradamw` and `adlrmuon`. They have no underscores, which timm cuts at."""
     for optimizer in (AdLR, AdLRAdamW, AdLRMuon):
         is_sgd = optimizer is AdLR
         default_registry.register(

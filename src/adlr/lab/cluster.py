@@ -14,7 +14,7 @@ from adlr.lab.errors import InputError
 from adlr.lab.task import Task
 
 WORKER_BYTES = 2**30  # a process with torch loaded, before its data
-LOCAL_SETTINGS = {
+LOCAL_SETTINGS: dict[str, object] = {
     # Dask's default hands freed memory straight back, and every step would fault it in again.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
     "distributed.scheduler.http.routes": [],

@@ -1,5 +1,6 @@
 """The optimizers that the command line knows. A new one is a line in `KNOWN`."""
 
+import inspect
 import math
 import pkgutil
 from collections.abc import Iterable, Sequence
@@ -72,7 +73,7 @@ def _choose(name: str, rule: str | None, lr: Any, options: dict[str, Any]) -> Me
 def require_buildable(methods: Iterable[Method], model: nn.Module) -> None:
     for method in methods:
         try:
-            build(method, model, steps=1)
+            inspect.signature(build(method, model, steps=1).step).bind()  # so, no closure
         except ModuleNotFoundError as error:
             raise InputError(f"{method.optimizer} needs {error.name}: install it") from error
         except (AttributeError, TypeError, ValueError) as error:

@@ -48,10 +48,19 @@ def _own_task(request: Request) -> tuple[Task, list[str]]:
         if getattr(request, option) != getattr(Request, option):
             raise InputError(f"--task brings its own model and data: leave out --{option}")
     task, code = own_task.load(str(request.task))
+    if isinstance(task.model, torch.nn.Module) or _shares_weights(task.model(), task.model()):
+        raise InputError(
+            "a Task's model must build a new module each time, as `lambda: Net()` does"
+        )
     if task.validation is None:
         train, validation = hold_out(Split(*task.train), request.validation)
         task = replace(task, train=train, validation=validation)
     return task, code
+
+
+def _shares_weights(one: torch.nn.Module, other: torch.nn.Module) -> bool:
+    """Then each run would start where the last one ended."""
+    return any(weight.requires_grad for weight in {*one.parameters()} & {*other.parameters()})
 
 
 def _picture_task(request: Request) -> tuple[str, Task, list[str]]:

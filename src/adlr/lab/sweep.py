@@ -5,6 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import cloudpickle
 from distributed import Client, Future, KilledWorker, as_completed
@@ -13,6 +14,8 @@ from adlr.lab import store, worker
 from adlr.lab.errors import InputError
 from adlr.lab.settings import Run
 from adlr.lab.task import Task
+
+Value = TypeVar("Value")
 
 QUEUED = 2  # turns per worker, so that none waits while its last one is written down
 
@@ -43,7 +46,7 @@ class Sweep:
     ) -> None:
         """Gives out runs in turns of so many seconds, and stores a checkpoint after each turn."""
         waiting, arriving = deque(runs), as_completed(loop=self.client.loop)
-        active: dict[Future, Run] = {}
+        active: dict[Future[worker.Stretch], Run] = {}
         while waiting or active:
             room = QUEUED * max(1, self.workers()) - len(active)
             for _ in range(min(room, len(waiting))):
@@ -62,14 +65,14 @@ class Sweep:
                 store.write_result(out / store.RUNS / run.name, outcome)
             show(run, step)
 
-    def _submit(self, function: Callable[..., object], *arguments: object) -> Future:
+    def _submit(self, function: Callable[..., Value], *arguments: object) -> "Future[Value]":
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            future: Future = self.client.submit(function, *arguments, pure=False)
+            future: Future[Value] = self.client.submit(function, *arguments, pure=False)
         return future
 
 
-def _stretch(future: Future, run: Run) -> worker.Stretch:
+def _stretch(future: "Future[worker.Stretch]", run: Run) -> worker.Stretch:
     try:
         stretch: worker.Stretch = future.result()
     except KilledWorker as error:

@@ -38,8 +38,6 @@ class Task:
     validation: tuple[Tensor, Tensor] | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.model, nn.Module):
-            raise InputError("a Task's model must build a new module: pass `lambda: Net()`")
         for name, split in self.splits().items():
             paired = isinstance(split, tuple | list) and len(split) == 2
             if not (paired and all(isinstance(part, Tensor) and part.ndim for part in split)):

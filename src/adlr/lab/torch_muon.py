@@ -21,7 +21,7 @@ class MuonWithAdamW:
             raise ValueError("the model has no hidden matrix for Muon")
         rest = {"params": [weight for weight in model.parameters() if weight not in hidden]}
         options = {"adjust_lr_fn": "match_rms_adamw"} | options
-        self.parts = (
+        self.parts: tuple[torch.optim.Optimizer, ...] = (
             torch.optim.Muon(self.views.values(), lr, weight_decay, **options),
             torch.optim.AdamW([rest], lr, weight_decay=weight_decay),
         )

@@ -78,7 +78,7 @@ class Trainer:
             for group in self.optimizer.param_groups:
                 group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
         self.optimizer.zero_grad()
-        loss = self.loss(self._outputs(batch.inputs), batch.targets)
+        loss: Tensor = self.loss(self._outputs(batch.inputs), batch.targets)
         loss.backward()
         for weight, l2 in self.penalties:
             assert weight.grad is not None

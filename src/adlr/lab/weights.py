@@ -59,7 +59,7 @@ def load(run: str | Path) -> Classifier:
 def predict(model: Classifier, pictures: Sequence[str | Path]) -> list[Prediction]:
     """The likeliest class of each picture file, which is read as in training."""
     paths = [Path(picture) for picture in pictures]
-    predictions = []
+    predictions: list[Prediction] = []
     for first in range(0, len(paths), BATCH):
         pixels = decoding.pixels(paths[first : first + BATCH], model.mean.shape[1:])
         best = model(pixels.to(model.mean.device)).softmax(1).max(1)

@@ -52,7 +52,7 @@ def pixels(paths: Sequence[Path], shape: Sequence[int]) -> Tensor:
         picture.draft(None, (4 * max(shape),) * 2)  # large JPEGs decode at a fraction of their size
         plain = _rgb(ImageOps.exif_transpose(picture)).convert("RGB" if channels == 3 else "L")
         small = plain.resize((width, height), Image.Resampling.BICUBIC)
-        result[index] = np.atleast_3d(small).transpose(2, 0, 1)
+        result[index] = np.atleast_3d(np.asarray(small)).transpose(2, 0, 1)
 
     _each(paths, decode)
     return torch.from_numpy(result)

@@ -59,7 +59,7 @@ def _splits(root: Path) -> tuple[Classes, Classes]:
     if len(train) < 2:
         raise InputError(
             f"{train_folder or root} needs a subfolder of pictures for each of two or more "
-            f"classes, and has {', '.join(train) or 'none'}. --data also takes CIFAR-10 and IDX files"
+            f"classes, and has {', '.join(train) or 'none'}; nor does it hold CIFAR-10 or IDX files"
         )
     if not apart:
         return _hold_out(root, train)

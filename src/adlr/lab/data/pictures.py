@@ -23,6 +23,6 @@ class Pictures(NamedTuple):
 def require_room(source: Path, shape: Sequence[int]) -> None:
     if (size := math.prod(shape)) > MEMORY_LIMIT:
         raise InputError(
-            f"{source} would take {size / 2**30:.1f} GiB ({' x '.join(map(str, shape))} bytes), and "
-            f"the limit is {MEMORY_LIMIT / 2**30:.0f} GiB: use fewer or smaller pictures (--size)"
+            f"the {shape[0]:,} pictures of {source} would take {size / 2**30:.1f} GiB, and the "
+            f"limit is {MEMORY_LIMIT / 2**30:.0f} GiB: use fewer pictures, or a smaller --size"
         )

@@ -1,0 +1,125 @@
+"""Real processes on 127.0.0.1, some of them killed."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from commandline import adlr, numbers
+from distributed import Client
+
+TASK = """
+import torch
+from adlr.lab.task import Task
+from my_layers import Network
+
+def regression():
+    x = torch.randn(300, 5)
+    y = x.sin().sum(1, keepdim=True)
+    return Task(Network, (x[:200], y[:200]), (x[200:], y[200:]), torch.nn.MSELoss())
+"""
+LAYERS = """
+from torch import nn
+
+class Network(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(5, 9), nn.BatchNorm1d(9), nn.Dropout(0.1), nn.Linear(9, 1))
+"""
+STUDY = (
+    "compare --task task.py:regression --steps 60 --seeds 2 --lr 1e-2 "
+    "--optimizer adlr-adamw --optimizer sgd"
+)
+
+
+@contextmanager
+def started(module, command, folder="."):
+    """A process in a group of its own, which ends with the block."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", module, *command.split()],
+        cwd=folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def has_checkpoint():
+    return any(Path("cut").glob("runs/*/checkpoint.pt"))
+
+
+@pytest.fixture
+def expected(scheduler):
+    Path("task.py").write_text(TASK)
+    Path("my_layers.py").write_text(LAYERS)
+    adlr(f"{STUDY} --out whole {scheduler}")
+    yield numbers("whole")
+    del sys.modules["my_layers"]
+
+
+@pytest.mark.parametrize("stop", ["Ctrl-C", "kill -9"])
+def test_local_workers_are_private_and_a_stopped_study_goes_on(expected, scheduler, stop):
+    with started("adlr", f"{STUDY} --out cut --checkpoint-every 0 --workers 2") as study:
+        wait_for(has_checkpoint, study)
+        family = [psutil.Process(study.pid), *psutil.Process(study.pid).children(recursive=True)]
+        sockets = [socket for process in family for socket in process.net_connections()]
+        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+        assert "another adlr command" in adlr(f"{STUDY} --out cut", status=2)
+        if stop == "Ctrl-C":
+            os.killpg(study.pid, signal.SIGINT)
+        else:
+            study.kill()
+        output = study.communicate(timeout=60)[0]  # returns once no worker holds the pipe
+    if stop == "Ctrl-C":
+        assert (study.returncode, "Traceback" in output) == (130, False), output
+    assert len(numbers("cut")) < len(expected)
+    adlr(f"{STUDY} --out cut {scheduler}")
+    assert numbers("cut") == expected
+
+
+def test_a_cluster_that_shares_no_files_and_loses_a_worker(expected, tmp_path_factory):
+    far = tmp_path_factory.mktemp("far")
+    common = (
+        f"--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0 --scheduler-file {far}/s"
+    )
+    with ExitStack() as stack:
+        scheduler = stack.enter_context(started("dask", f"scheduler --port 0 {common}", far))
+        worker = f"worker --nthreads 1 --no-nanny {common}"
+        doomed, _ = (stack.enter_context(started("dask", worker, far)) for _ in range(2))
+        wait_for((far / "s").exists, scheduler)
+        client = stack.enter_context(Client(scheduler_file=str(far / "s"), set_as_default=False))
+        client.wait_for_workers(2, timeout=120)
+        flags = f"--out cut --checkpoint-every 0 --scheduler {client.scheduler.address}"
+        study = stack.enter_context(started("adlr", f"{STUDY} {flags}"))
+
+        def both_have_trained():
+            logs = client.run(lambda dask_worker: dask_worker.state.executed_count)
+            return min(logs.values()) > 2
+
+        wait_for(both_have_trained, study)
+        doomed.kill()
+        assert len(numbers("cut")) < len(expected)
+        output = study.communicate(timeout=240)[0]
+        assert study.returncode == 0, output
+    assert numbers("cut") == expected
+    assert {path.name for path in far.iterdir()} <= {"s"}

@@ -1,0 +1,63 @@
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from commandline import adlr, results
+from snippets import examples
+
+HEAD = "import torch\nfrom torch import nn\nfrom adlr.lab.task import Task\n"
+HEAD += "x = torch.randn(50, 3)\ny = (x[:, 0] > 0).long()\n"
+
+
+def write_task(returned):
+    Path("task.py").write_text(f"{HEAD}def f():\n    return {returned}\n")
+
+
+def test_the_task_in_the_docs(scheduler):
+    Path("task.py").write_text(examples("docs/your-data.md", "A task of your own")[0])
+    flags = "--optimizer adlr-adamw --optimizer sgd --lr 1e-3 --seeds 1 --steps 200"
+    output = adlr(f"compare --task task.py:diabetes --out o {flags} {scheduler}")
+    assert "Test loss by starting rate" in output
+    ours = results("o")["adlr-adamw_seed=0"]
+    assert ours["test_accuracy"] is None
+    assert ours["test_loss"] < 4_000  # the mean alone gives 6,000
+
+
+def test_scores_and_weights_of_a_classifier():
+    write_task("Task(lambda: nn.Linear(3, 2), (x, y), (x[:23], y[:23]))")
+    adlr("train --task task.py:f --steps 4 --batch-size 10 --out o")
+    torch.manual_seed(0)
+    x = torch.randn(50, 3)[:23]
+    y, saved = (x[:, 0] > 0).long(), safetensors.torch.load_file("o/model.safetensors")
+    logits, result = x @ saved["weight"].T + saved["bias"], results("o")["o"]
+    assert result["test_accuracy"] == (logits.argmax(1) == y).sum().item() / 23
+    assert result["test_loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, y).item())
+    assert "task of your own" in adlr("predict o a.png", status=2)
+
+
+def test_changed_code_beside_the_task_is_not_mixed_in():
+    write_task("Task(__import__('my_model').build, (x, y), (x, y))")
+    Path("my_model.py").write_text("import torch\nbuild = lambda: torch.nn.Linear(3, 2)\n")
+    for _ in range(2):
+        adlr("train --task task.py:f --steps 2 --out o")
+    Path("my_model.py").write_text("import torch\nbuild = lambda: torch.nn.Linear(3, 2, False)\n")
+    assert "other data or code" in adlr("train --task task.py:f --steps 2 --out o", status=2)
+    del sys.modules["my_model"]
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        ("3", "must return an adlr.lab.task.Task, not int"),
+        ("Task(nn.Linear(3, 2), (x, y), (x, y))", "must build a new module"),
+        ("Task(lambda m=nn.Linear(3, 2): m, (x, y), (x, y))", "must build a new module"),
+        ("Task(nn.Tanh, (x, y), x)", "test must be two tensors"),
+        ("Task(nn.Tanh, (x.numpy(), y), (x, y))", "train must be two tensors"),
+        ("Task(nn.Tanh, (x, y[:9]), (x, y))", "train has 50 inputs and 9 targets"),
+    ],
+)
+def test_a_wrong_task_is_explained(returned, message):
+    write_task(returned)
+    assert message in adlr("train --task task.py:f", status=2)
