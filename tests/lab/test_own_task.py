@@ -61,3 +61,9 @@ def test_changed_code_beside_the_task_is_not_mixed_in():
 def test_a_wrong_task_is_explained(returned, message):
     write_task(returned)
     assert message in adlr("train --task task.py:f", status=2)
+
+
+def test_a_run_whose_steps_are_all_skipped_has_diverged():
+    write_task("Task(lambda: nn.Linear(3, 2), (x, y), (x, y), lambda z, _: (0 * z).sqrt().sum())")
+    assert "Diverged by step 11" in adlr("train --task task.py:f --steps 100 --out o")
+    assert not Path("o/model.safetensors").exists()

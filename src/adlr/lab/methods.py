@@ -41,11 +41,11 @@ PAPER_BASELINES = ("sgd", "adam")
 
 
 def grid(names: Iterable[str], rates: Sequence[float], rule: str | None = None) -> list[Method]:
-    """Each optimizer at each rate, or once if it needs none or names its own."""
+    """Each optimizer at each rate, or at those that it names itself, or once if it needs none."""
     cells: list[Method] = []
     for name, own_rule, options in map(notation.parse, names):
-        pinned = [options.pop("lr")] if "lr" in options else []
-        for rate in pinned or rates:
+        own = options.pop("lr", [])
+        for rate in (own if isinstance(own, list) else [own]) or rates:
             if (method := _choose(name, own_rule or rule, rate, options)) not in cells:
                 cells.append(method)
     return cells
@@ -111,6 +111,10 @@ def rate_of(optimizer: Any) -> float:
         return adlr.current_lr(optimizer)
     group = optimizer.param_groups[0]
     return float(group["lr"] * group.get("d", 1))  # Prodigy and its kin keep their rate in d
+
+
+def skipped(optimizer: Any) -> float:
+    return adlr.diagnostics(optimizer)["skipped"] if isinstance(optimizer, RuleOptimizer) else 0
 
 
 def _kind(name: str) -> Kind:

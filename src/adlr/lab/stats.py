@@ -13,7 +13,7 @@ from adlr.lab.settings import Method
 from adlr.lab.store import Result
 
 LEVEL = 0.05
-TOO_FEW = "?"
+TOO_FEW, ABSENT = "?", "."
 
 
 @dataclass
@@ -83,12 +83,19 @@ class Table:
     def cell(self, label: str, rate: float | None) -> Cell | None:
         return self.rows[label].get(rate) or self.rows[label].get(None)
 
-    def verdicts(self, label: str, rate: float | None) -> dict[str, str]:
-        """Against each rival at the same starting rate."""
-        if label in self.rivals or not (ours := self.cell(label, rate)):
-            return {}
-        cells = {rival: self.cell(rival, rate) for rival in self.rivals}
-        return {rival: verdict(ours, cell) if cell else TOO_FEW for rival, cell in cells.items()}
+    def column(self, rate: float | None) -> dict[str, Cell]:
+        return {label: cell for label in self.rows if (cell := self.cell(label, rate))}
+
+    def verdicts(self, column: dict[str, Cell]) -> dict[str, list[str]]:
+        """Of each cell against those of the rivals."""
+
+        def against(cell: Cell, rival: str) -> str:
+            return verdict(cell, column[rival]) if rival in column else ABSENT
+
+        return {
+            label: [] if label in self.rivals else [against(cell, rival) for rival in self.rivals]
+            for label, cell in column.items()
+        }
 
     def best_rate(self, label: str) -> float | None:
         """On the validation split: the least divergence first, then the best mean."""

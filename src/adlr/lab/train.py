@@ -4,7 +4,7 @@ import math
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from io import BytesIO
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from adlr.lab.store import CURVES, FORMAT, Curve, Result
 from adlr.lab.task import Split, Task
 
 LOG_POINTS = 100
+STUCK = (10, 0.05)  # skipped steps, and their part of all so far, that mark divergence
 WARM_UP = 0.05  # of the steps, under `anneal`
 
 
@@ -58,7 +59,7 @@ class Trainer:
         return self.diverged or self.step_count == self.run.setup.steps
 
     def advance(self, seconds: float, show: Callable[[Progress], None] | None = None) -> None:
-        """Trains for this long, and one step at least. A loss that is not finite ends the run."""
+        """Trains for this long, and one step at least. Divergence ends the run."""
         start, setup = time.perf_counter(), self.run.setup
         tests = _milestones(setup.steps, setup.tests)
         points = _milestones(setup.steps, LOG_POINTS) | tests
@@ -88,12 +89,10 @@ class Trainer:
         return loss.detach()
 
     def _outputs(self, inputs: Tensor) -> Tensor:
-        if self.run.setup.precision == "float32":
+        bfloat16 = self.run.setup.precision == "bfloat16"
+        with torch.autocast(self.device.type, torch.bfloat16) if bfloat16 else nullcontext():
             outputs: Tensor = self.model(inputs)
-            return outputs
-        with torch.autocast(self.device.type, torch.bfloat16):
-            outputs = self.model(inputs)
-        return outputs.float()
+        return outputs.float() if bfloat16 else outputs
 
     @torch.no_grad()
     def score(self, split: Split) -> dict[str, float]:
@@ -129,7 +128,9 @@ class Trainer:
         due = {"test": test, "validation": self.finished and "validation" in self.splits}
         for split in filter(due.get, due):
             values |= {f"{split}_{k}": v for k, v in self.score(self.splits[split]).items()}
-        self.diverged = not all(map(math.isfinite, values.values()))
+        # adlr skips gradients that are not finite, so a run that blew up may keep a finite loss.
+        stuck = methods.skipped(self.optimizer) > max(STUCK[0], STUCK[1] * self.step_count)
+        self.diverged = stuck or not all(map(math.isfinite, values.values()))
         if not self.diverged:
             for name, value in values.items():
                 self.curves[name]["steps"].append(self.step_count)

@@ -43,13 +43,13 @@ def cells_csv(table: Table, metric: str) -> str:
     """A row that needs no rate stands once for each rate of its rivals."""
     header = ["optimizer", "lr", "needs_lr", "runs", "diverged", f"mean_{metric}", "deviation"]
     rows: list[list[object]] = [[*header, *(f"against {rival}" for rival in table.rivals)]]
+    verdicts = {rate: table.verdicts(table.column(rate)) for rate in table.rates}
     for label, row in table.rows.items():
         for rate in table.rates:
             if cell := table.cell(label, rate):
-                marks = table.verdicts(label, rate)
+                marks = verdicts[rate][label] or [""] * len(table.rivals)
                 numbers = len(cell.runs), cell.diverged, cell.mean(), cell.deviation
-                words = [VERDICTS.get(marks.get(rival, "")) for rival in table.rivals]
-                rows.append([label, rate, None not in row, *numbers, *words])
+                rows.append([label, rate, None not in row, *numbers, *map(VERDICTS.get, marks)])
     return _csv(rows)
 
 

@@ -104,11 +104,11 @@ def _draw(chart: Chart, panels: Sequence[Axes]) -> None:
 def _curves(table: Table, name: str, rate: float | None, axes: Axes) -> None:
     axes.set_title(f"starting rate {rate_label(rate)}" if rate else "", size=11)
     axes.set_xlabel("step")
+    _scale(axes, table, name)
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     for label, style in styles(table).items():
         if cell := table.cell(label, rate):
             _curve(axes, cell, name, style)
-    _scale(axes, table, name)
 
 
 def _curve(axes: Axes, cell: Cell, name: str, style: Style) -> None:
@@ -127,18 +127,19 @@ def _curve(axes: Axes, cell: Cell, name: str, style: Style) -> None:
 
 def _against_rate(table: Table, metric: str, axes: Axes) -> None:
     rates = [rate for rate in table.rates if rate]
+    axes.set(xscale="log", xlabel="starting rate")
+    _scale(axes, table, f"test_{metric}")
     for label, style in styles(table).items():
-        cells = [table.cell(label, rate) for rate in rates]
-        scores = [(cell and cell.scores()) or [np.nan] for cell in cells]
+        cells = {rate: cell for rate in rates if (cell := table.cell(label, rate))}
+        scores = [cell.scores() or [np.nan] for cell in cells.values()]
         low, mean, high = ([how(each) for each in scores] for how in (np.min, np.mean, np.max))
-        _band(axes, rates, low, mean, high, style)
-        lost = [rate for rate, cell in zip(rates, cells, strict=True) if cell and cell.diverged]
+        _band(axes, [*cells], low, mean, high, style)
+        lost = [rate for rate, cell in cells.items() if cell.diverged]
         edge = [0.02 if metric == "accuracy" else 0.98] * len(lost)
         axes.plot(lost, edge, "x", color=style.colour, transform=axes.get_xaxis_transform())
-    axes.set(xscale="log", xlabel="starting rate")
-    axes.set_xticks(rates, map(rate_label, rates))
+    labelled = rates[:: 1 + len(rates) // 7]
+    axes.set_xticks(labelled, map(rate_label, labelled))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    _scale(axes, table, f"test_{metric}")
 
 
 def _band(axes: Axes, x: Any, low: Any, mean: Any, high: Any, style: Style) -> None:
