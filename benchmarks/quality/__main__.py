@@ -11,7 +11,7 @@ from benchmarks.quality.contenders import ABLATIONS, CONTENDERS, OURS, RIVALS, V
 from benchmarks.quality.protocol import Protocol
 from benchmarks.quality.workloads import DEVELOP, REPORT
 
-ON_DEVELOP = ["adlr-adamw", "adlr-muon", "adlr-sgd", "adamw", "muon", "sgd", "prodigy"]
+ON_DEVELOP = ["adlr-adamw", "adamw", "prodigy"]
 
 
 def main(

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-WORKLOADS = ("lstm", "vae")
+WORKLOADS = ("mlp-batch-8", "vae-cifar")
 RATES = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 LINES = {
     **{"sgd": ":", "adamw": ":", "muon": ":", "schedule-free": ":"},

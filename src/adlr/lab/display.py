@@ -66,10 +66,9 @@ def sweep_bar(runs: int, steps: int) -> Iterator[Callable[[Run, int], None]]:
 
 def print_estimate(runs: int, seconds: float, workers: int) -> None:
     unit = next((name for name, size in UNITS.items() if seconds >= 2 * size), "seconds")
-    note(
-        f"About {seconds / UNITS.get(unit, 1):.0f} {unit} for {runs:,} runs on {workers} "
-        f"worker{'s' * (workers != 1)}. Ctrl-C stops, and the same command goes on."
-    )
+    work = f"{runs:,} run{'s' * (runs != 1)} on {workers} worker{'s' * (workers != 1)}"
+    note(f"About {seconds / UNITS.get(unit, 1):.0f} {unit} for {work}.")
+    note("Ctrl-C stops, and the same command goes on.")
 
 
 def print_result(result: Result, path: Path) -> None:

@@ -33,6 +33,7 @@ RC: Any = {
 }
 PANEL = (3.3, 2.7)  # inches
 ABREAST = 4
+MARGIN = 0.05
 
 
 class Style(NamedTuple):
@@ -56,7 +57,8 @@ def styles(table: Table) -> dict[str, Style]:
 
 def charts(table: Table, metric: str) -> dict[str, Chart]:
     def curves(title: str, name: str) -> Chart:
-        return Chart(title, [partial(_curves, table, name, rate) for rate in table.rates])
+        limits = _limits(table, name)
+        return Chart(title, [partial(_curves, table, name, limits, rate) for rate in table.rates])
 
     found = {
         "test": curves(f"Test {metric}", f"test_{metric}"),
@@ -96,15 +98,14 @@ def standalone(chart: Chart, table: Table) -> str:
 def _draw(chart: Chart, panels: Sequence[Axes]) -> None:
     for draw, axes in zip(chart.panels, panels, strict=True):
         draw(axes)
-    if limits := [limit for axes in panels if axes.has_data() for limit in axes.get_ylim()]:
-        for axes in panels:
-            axes.set_ylim(min(limits), max(limits))
 
 
-def _curves(table: Table, name: str, rate: float | None, axes: Axes) -> None:
+def _curves(
+    table: Table, name: str, limits: tuple[float, float], rate: float | None, axes: Axes
+) -> None:
     axes.set_title(f"starting rate {rate_label(rate)}" if rate else "", size=11)
     axes.set_xlabel("step")
-    _scale(axes, table, name)
+    _scale(axes, name, *limits)
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     for label, style in styles(table).items():
         if cell := table.cell(label, rate):
@@ -120,7 +121,8 @@ def _curve(axes: Axes, cell: Cell, name: str, style: Style) -> None:
         row[: len(curve["values"])] = curve["values"]
     lost = [curve for curve, run in zip(curves, cell.runs, strict=True) if run["diverged"]]
     if ends := {(c["steps"][-1], c["values"][-1]) for c in lost if c["steps"]}:
-        axes.plot(*zip(*ends, strict=True), "x", color=style.colour)
+        x, y = zip(*ends, strict=True)
+        axes.plot(x, np.clip(y, *axes.get_ylim()), "x", color=style.colour, clip_on=False)
     if steps:
         _band(axes, steps, np.nanmin(values, 0), np.nanmean(values, 0), np.nanmax(values, 0), style)
 
@@ -128,7 +130,7 @@ def _curve(axes: Axes, cell: Cell, name: str, style: Style) -> None:
 def _against_rate(table: Table, metric: str, axes: Axes) -> None:
     rates = [rate for rate in table.rates if rate]
     axes.set(xscale="log", xlabel="starting rate")
-    _scale(axes, table, f"test_{metric}")
+    _scale(axes, f"test_{metric}", *_limits(table, f"test_{metric}", last=True))
     for label, style in styles(table).items():
         cells = {rate: cell for rate in rates if (cell := table.cell(label, rate))}
         scores = [cell.scores() or [np.nan] for cell in cells.values()]
@@ -147,16 +149,27 @@ def _band(axes: Axes, x: Any, low: Any, mean: Any, high: Any, style: Style) -> N
     axes.fill_between(x, low, high, color=style.colour, alpha=0.15, linewidth=0)
 
 
-def _scale(axes: Axes, table: Table, name: str) -> None:
-    if name == "test_accuracy":
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        return
+def _limits(table: Table, name: str, last: bool = False) -> tuple[float, float]:
+    """The range of a curve, or of its ends, in all runs. Diverged ones would flatten the rest."""
     runs = [run for row in table.rows.values() for cell in row.values() for run in cell.runs]
-    lows = [min(values) for run in runs if (values := run["curves"][name]["values"])]
-    if lows and min(lows) >= 0 and any(lows):  # a user's loss may be negative
-        axes.set_yscale("log")
+    shown = [run for run in runs if not run["diverged"]] or runs
+    values = np.concatenate([run["curves"][name]["values"][-1 if last else 0 :] for run in shown])
+    if name != "test_accuracy" and values.any() and values.min() >= 0:
+        values = values[values > 0]  # for a logarithmic axis
+    return (values.min(), values.max()) if values.size else (0.0, 1.0)
+
+
+def _scale(axes: Axes, name: str, low: float, high: float) -> None:
+    if name != "test_accuracy" and low > 0:  # a user's loss may be negative
+        margin = max(high / low, 2) ** MARGIN
+        axes.set(yscale="log", ylim=(low / margin, high * margin))
         axes.yaxis.set_major_formatter(LogFormatter())
         axes.yaxis.set_minor_formatter(LogFormatter())
+        return
+    margin = MARGIN * (high - low or 1)
+    axes.set_ylim(low - margin, high + margin)
+    if name == "test_accuracy":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _svg(figure: Figure, **options: Any) -> str:
