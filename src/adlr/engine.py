@@ -55,7 +55,8 @@ def take_step(
     valid = finite & (size > 0)  # all-zero gradients are no step either
     if valid is not True:
         skipped = before.skipped + where(finite, 0.0, 1.0)
-        write(ledger["clock"], before._replace(skipped=skipped), valid | True)  # in every case
+        always = valid | True  # a tensor if `valid` is one, so that nothing is read on the host
+        write(ledger["clock"], before._replace(skipped=skipped), always)
         if valid is False:
             return
 

@@ -27,6 +27,14 @@ def test_train_the_papers_network(cifar):
     assert results("o")["o"]["curves"]["lr"] == {"steps": [1, 2, 3], "values": [1e-3] * 3}
 
 
+def test_options_take_effect():
+    names = ("adlr", "adlr,average=true", "prodigy", "prodigy,lr=0.5")
+    for name in names:
+        adlr(f"train --steps 20 --optimizer {name}")
+    adlr("train --steps 20 --precision bfloat16 --out runs/bfloat16")
+    assert len({result["test_loss"] for result in results("runs").values()}) == len(names) + 1
+
+
 def test_anneal_warms_up_and_decays():
     adlr("train --optimizer adam --lr 1 --anneal --steps 40 --out o")
     expected = [0.5, 1, *(left / 38 for left in range(38, 0, -1))]
@@ -56,7 +64,7 @@ def test_every_optimizer_starts_from_the_same_weights_and_batch(scheduler):
 
 def test_paper_estimates_first_and_shows_the_published_table(cifar, scheduler):
     output = adlr(f"paper --steps 2 --seeds 1 --batch-size 100 {scheduler} --data", cifar[0] / "py")
-    assert re.match(r"About \d+ seconds for 12 runs on 1 worker", output)
+    assert re.search(r"\nAbout \d+ seconds for 12 runs on 1 worker", output)
     assert re.search(r"Adam +17.2±8.3 +74.7±1.0 +78.1±0.5 +68.7±0.5", output)
     assert "best starting rate" not in output
     settings = [result["settings"] for result in results("runs/paper").values()]
@@ -109,6 +117,10 @@ def test_a_bad_toml_file_is_explained(text, message):
         ("train --optimizer pathlib.Path", "no subclass of torch.optim.Optimizer"),
         ("train --optimizer torch.optim.LBFGS", "closure"),
         ("train --optimizer sgd,momentum=exit(1)", "cannot read the optimizer"),
+        ("train --optimizer adam,lr=[1,2]", "train takes one rate"),
+        ("train --optimizer adam,betas=[0.9]", "adam betas=[0.9]: "),
+        ("train --optimizer torch.optim.SparseAdam", "dense gradients"),
+        ("train --optimizer adlr:paper --rule caffe", "disagree"),
         ("train --model vgg", "not 'vgg'"),
         ("train --model paper", "not 8 x 8"),
         ("train --data nowhere", "nowhere does not exist"),
@@ -122,7 +134,8 @@ def test_a_bad_toml_file_is_explained(text, message):
     ],
 )
 def test_a_bad_argument_gets_one_line_and_leaves_nothing(command, message):
-    (line,) = adlr(command, status=2).splitlines()
+    *before, line = adlr(command, status=2).splitlines()
+    assert all(text.startswith("digits: 1,437 training") for text in before)
     assert message in line
     assert not list(Path().iterdir())
 

@@ -38,7 +38,7 @@ def test_scores_and_weights_of_a_classifier():
 
 
 def test_changed_code_beside_the_task_is_not_mixed_in():
-    write_task("Task(__import__('my_model').build, (x, y), (x, y))")
+    write_task("Task(lambda: __import__('my_model').build(), (x, y), (x, y))")
     Path("my_model.py").write_text("import torch\nbuild = lambda: torch.nn.Linear(3, 2)\n")
     for _ in range(2):
         adlr("train --task task.py:f --steps 2 --out o")
@@ -67,3 +67,34 @@ def test_a_run_whose_steps_are_all_skipped_has_diverged():
     write_task("Task(lambda: nn.Linear(3, 2), (x, y), (x, y), lambda z, _: (0 * z).sqrt().sum())")
     assert "Diverged by step 11" in adlr("train --task task.py:f --steps 100 --out o")
     assert not Path("o/model.safetensors").exists()
+
+
+def test_runs_leave_pretrained_tensors_and_the_data_alone(scheduler):
+    layers = "nn.ReLU(inplace=True), nn.Linear(3, 2)"
+    body = f"def build():\n    net = nn.Sequential({layers})\n    net[1].weight.data = w\n"
+    body += "    net[1].bias.data.zero_()\n"
+    body += "    net.register_forward_pre_hook(lambda _, a: a[0].sub_(1))\n"
+    body += "    return net\nw = torch.ones(2, 3)\nf = lambda: Task(build, (x, y), (x, y))\n"
+    Path("task.py").write_text(HEAD + body)
+    same = "--optimizer sgd --optimizer sgd,dampening=0 --lr 0.1 --seeds 1 --steps 20"
+    adlr(f"compare --task task.py:f {same} --out o {scheduler}")
+    first, second = results("o").values()
+    assert first["curves"] == second["curves"]
+
+
+def test_padding_does_not_count_against_the_accuracy():
+    padded = "(x, torch.where(x[:, 1] > 0, y, -100))"
+    write_task(f"Task(lambda: nn.Linear(3, 2), {padded}, {padded})")
+    assert "accuracy 100.0%" in adlr("train --task task.py:f --steps 300")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "-torch.distributions.Normal(z[:, 0], z[:, 1].exp()).log_prob(y).mean()",
+        "nn.functional.binary_cross_entropy(z[:, 0].sigmoid(), y.float()) + z.square().mean()",
+    ],
+)
+def test_a_loss_that_refuses_nan_ends_only_its_run(loss):
+    write_task(f"Task(lambda: nn.Linear(3, 2), (x, y), (x, y), lambda z, y: {loss})")
+    assert "Diverged" in adlr("train --task task.py:f --optimizer sgd --lr 1e9 --steps 5000")

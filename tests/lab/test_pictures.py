@@ -91,7 +91,15 @@ def test_a_fifth_of_each_class_is_held_out():
 
 
 @pytest.mark.parametrize(
-    ("train", "test"), [("train", "test"), ("Train", "Test"), ("train", "val"), ("", "test")]
+    ("train", "test"),
+    [
+        ("train", "test"),
+        ("Train", "Test"),
+        ("train", "val"),
+        ("", "test"),
+        ("training_set", "test_set"),
+        ("seg_train", "seg_test"),
+    ],
 )
 def test_given_splits_are_kept(train, test):
     folder(f"pets/{train}", 3)
@@ -160,6 +168,18 @@ def test_a_wrong_layout_is_explained(moved, to, message):
     folder("pets/train", 2), folder("pets/test", 2)
     Path("pets", moved).rename(Path("pets", to))
     assert message in adlr("train --data pets", status=2)
+
+
+def test_a_class_may_be_named_like_a_split():
+    folder("things", 3)
+    Path("things/犬").rename("things/train")
+    shutil.copytree("things/train", "things/test_tube")
+    assert data.load("things").classes == ("chat é", "test_tube", "train")
+    Path("things/test_tube").rename("things/test")
+    assert "test has no subfolders" in adlr("train --data things", status=2)
+    shutil.rmtree("things/test")
+    folder("things/train", 2)
+    assert "chat é would not be read" in adlr("train --data things", status=2)
 
 
 def test_predictions_from_the_saved_weights():

@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from adlr.lab import options, published
-from adlr.lab.errors import short_errors
+from adlr.lab.errors import InputError, short_errors
 from adlr.lab.settings import Request
 
 COMPARED = ["adlr:drift", "adlr-adamw", "adlr-muon", "adlr:caffe", "sgd", "adam"]
@@ -47,7 +47,7 @@ def train(
     batch_size: options.BatchSize = Request.batch_size,
     augment: options.Augment = False,
     anneal: options.Anneal = False,
-    float32: options.Float32 = False,
+    precision: options.Precision = "auto",
     validation: options.Validation = 0.0,
     tests: options.Tests = Request.tests,
     checkpoint_every: options.CheckpointEvery = 30,
@@ -56,7 +56,9 @@ def train(
     """Train one network; write its result and its weights."""
     from adlr.lab import commands, methods
 
-    (method,) = methods.grid([optimizer], [lr], rule)
+    method, *others = methods.grid([optimizer], [lr], rule)
+    if others:
+        raise InputError("train takes one rate: compare takes several")
     commands.train(_request(context), method, seed, out, checkpoint_every)
 
 
@@ -81,7 +83,7 @@ def compare(
     batch_size: options.BatchSize = Request.batch_size,
     augment: options.Augment = False,
     anneal: options.Anneal = False,
-    float32: options.Float32 = False,
+    precision: options.Precision = "auto",
     validation: options.Validation = 0.1,
     tests: options.Tests = Request.tests,
     workers: Annotated[

@@ -9,9 +9,11 @@ from adlr.lab.settings import Method, Request, Run, file_name
 from adlr.lab.train import Trainer, best_device
 
 
-def train(request: Request, method: Method, seed: int, out: Path | None, turn: float) -> None:
+def train(
+    request: Request, method: Method, seed: int, out: Path | None, checkpoint_seconds: float
+) -> None:
     setup, task = prepare(request)
-    methods.require_buildable([method], task.model())
+    methods.require_buildable([method], task.new_model())
     run = Run(setup, method, seed)
     out = out or Path(
         "runs", f"{file_name(setup.data)}_{setup.model}_steps={setup.steps}_{run.name}"
@@ -23,7 +25,7 @@ def train(request: Request, method: Method, seed: int, out: Path | None, turn: f
                 trainer.restore(checkpoint)
             with display.run_bar(run) as show:
                 while not trainer.finished:
-                    trainer.advance(turn, show)
+                    trainer.advance(checkpoint_seconds, show)
                     if not trainer.finished:
                         store.write(out / store.CHECKPOINT, trainer.checkpoint())
             if not trainer.diverged:
@@ -38,7 +40,7 @@ def compare(
     cells: Sequence[Method],
     seeds: int,
     out: Path,
-    turn: float,
+    checkpoint_seconds: float,
     scheduler: str | None,
     workers: int | None,
     estimate: bool,
@@ -46,7 +48,7 @@ def compare(
     from adlr.lab import cluster, sweep  # Dask is slow to import
 
     setup, task = prepare(request)
-    methods.require_buildable(cells, task.model())
+    methods.require_buildable(cells, task.new_model())
     runs = [Run(setup, method, seed) for seed in range(seeds) for method in cells]
     with store.claim(out, "compare", runs):
         if not (left := sweep.unfinished(runs, out)):
@@ -59,4 +61,4 @@ def compare(
             if estimate:
                 display.print_estimate(len(left), study.estimate(left), study.workers())
             with display.sweep_bar(len(left), setup.steps) as show:
-                study.finish(left, out, turn, show)
+                study.finish(left, out, checkpoint_seconds, show)

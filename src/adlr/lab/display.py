@@ -13,9 +13,11 @@ from adlr.lab.settings import Run
 from adlr.lab.store import Result
 
 if TYPE_CHECKING:
+    from adlr.lab.data.pictures import Pictures
     from adlr.lab.report.tables import Grid
     from adlr.lab.train import Progress
 
+NAMED = 10  # classes
 UNITS = {"days": 86_400, "hours": 3_600, "minutes": 60}
 
 
@@ -62,6 +64,16 @@ def sweep_bar(runs: int, steps: int) -> Iterator[Callable[[Run, int], None]]:
             bar.update(task, advance=gained, description=f"{finished} of {runs} runs")
 
         yield show
+
+
+def print_data(pictures: "Pictures") -> None:
+    """So that a folder that was misread is noticed at once."""
+    shown = ", ".join(pictures.classes[:NAMED]) + ", ..." * (len(pictures.classes) > NAMED)
+    count, _, height, width = pictures.train.inputs.shape
+    note(
+        f"{pictures.name}: {count:,} training and {len(pictures.test.targets):,} test pictures of "
+        f"{width} x {height}, in {len(pictures.classes)} classes ({shown})"
+    )
 
 
 def print_estimate(runs: int, seconds: float, workers: int) -> None:

@@ -1,11 +1,12 @@
 """The optimizers that the command line knows. A new one is a line in `KNOWN`."""
 
-import inspect
 import math
 import pkgutil
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -14,7 +15,7 @@ from adlr.base import RuleOptimizer
 from adlr.lab import notation
 from adlr.lab.errors import InputError
 from adlr.lab.models.classifier import Classifier
-from adlr.lab.settings import Method
+from adlr.lab.settings import OURS, Method
 
 
 class Kind(NamedTuple):
@@ -22,6 +23,7 @@ class Kind(NamedTuple):
     defaults: tuple[tuple[str, Any], ...] = ()
     needs_rate: bool = True
     takes_module: bool = False
+    needs_schedule: bool = True
 
 
 KNOWN = {
@@ -35,7 +37,7 @@ KNOWN = {
     "adadelta": Kind("torch.optim.Adadelta"),
     "muon": Kind("adlr.lab.torch_muon.MuonWithAdamW", takes_module=True),
     "prodigy": Kind("prodigyopt.Prodigy", needs_rate=False),
-    "schedule-free": Kind("schedulefree.AdamWScheduleFree"),
+    "schedule-free": Kind("schedulefree.AdamWScheduleFree", needs_schedule=False),
 }
 PAPER_BASELINES = ("sgd", "adam")
 
@@ -44,9 +46,14 @@ def grid(names: Iterable[str], rates: Sequence[float], rule: str | None = None) 
     """Each optimizer at each rate, or at those that it names itself, or once if it needs none."""
     cells: list[Method] = []
     for name, own_rule, options in map(notation.parse, names):
+        if own_rule and rule and own_rule != rule:
+            raise InputError(f"{name}:{own_rule} and --rule {rule} disagree")
         own = options.pop("lr", [])
         for rate in (own if isinstance(own, list) else [own]) or rates:
-            if (method := _choose(name, own_rule or rule, rate, options)) not in cells:
+            method = _choose(name, own_rule or rule, rate, options)
+            if own and not name.startswith(OURS):
+                method = replace(method, lr=float(rate))  # for Prodigy, a multiplier
+            if method not in cells:
                 cells.append(method)
     return cells
 
@@ -62,7 +69,7 @@ def _choose(name: str, rule: str | None, lr: Any, options: dict[str, Any]) -> Me
         raise InputError(f"write the rule after a colon, as in adlr:{options['rule']}")
     if name == "adlr":
         rule = rule or "drift"
-    elif rule is None or (rule == "drift" and name.startswith("adlr-")):
+    elif rule is None or (rule == "drift" and name.startswith(OURS)):
         rule = None
     else:
         raise InputError(f"{name} has no rule {rule}: only the optimizer adlr has")
@@ -71,12 +78,17 @@ def _choose(name: str, rule: str | None, lr: Any, options: dict[str, Any]) -> Me
 
 
 def require_buildable(methods: Iterable[Method], model: nn.Module) -> None:
-    for method in methods:
+    """Takes a made-up step with each optimizer, on a model that is not used again."""
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight) if weight.requires_grad else None
+    for method in {method.label: method for method in methods}.values():
         try:
-            inspect.signature(build(method, model, steps=1).step).bind()  # so, no closure
+            optimizer = build(method, model, steps=1)
+            set_mode(optimizer, "train")
+            optimizer.step()
         except ModuleNotFoundError as error:
             raise InputError(f"{method.optimizer} needs {error.name}: install it") from error
-        except (AttributeError, TypeError, ValueError) as error:
+        except Exception as error:  # other people's optimizers raise anything
             raise InputError(f"{method.label}: {error}") from error
 
 
@@ -92,7 +104,7 @@ def build(method: Method, model: nn.Module, steps: int) -> Any:
         options["rule"] = method.rule
     if method.lr:
         options["lr"] = method.lr
-    elif method.optimizer.startswith("adlr"):
+    elif _is_drift(method):
         options["total_steps"] = steps
     params: Any = model if kind.takes_module else model.parameters()
     if method.optimizer in PAPER_BASELINES and isinstance(model, Classifier):
@@ -102,8 +114,13 @@ def build(method: Method, model: nn.Module, steps: int) -> Any:
 
 
 def anneals_itself(method: Method) -> bool:
-    drift = method.optimizer.startswith("adlr") and method.lr is None
-    return drift or method.optimizer == "schedule-free"
+    return _is_drift(method) or not _kind(method.optimizer).needs_schedule
+
+
+def set_mode(optimizer: Any, mode: str) -> None:
+    """Schedule-Free has `train` and `eval`, as a model has."""
+    if switch := getattr(optimizer, mode, None):
+        switch()
 
 
 def rate_of(optimizer: Any) -> float:
@@ -115,6 +132,10 @@ def rate_of(optimizer: Any) -> float:
 
 def skipped(optimizer: Any) -> float:
     return adlr.diagnostics(optimizer)["skipped"] if isinstance(optimizer, RuleOptimizer) else 0
+
+
+def _is_drift(method: Method) -> bool:
+    return method.optimizer.startswith(OURS) and method.lr is None
 
 
 def _kind(name: str) -> Kind:

@@ -2,15 +2,15 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
 
 from adlr.lab.errors import InputError, short_errors
+from adlr.lab.settings import NAMED_DATA
 
 PATHS = ("data", "task", "out")
-NOT_PATHS = ("digits", "cifar10")
 
 
 @short_errors()
@@ -30,7 +30,7 @@ def read_config(context: typer.Context, path: Path | None) -> None:
         if value == [] or isinstance(value, dict if option.multiple else dict | list):
             wanted = "one value, or a list of them" if option.multiple else "one value"
             raise InputError(f"{path}: {key} takes {wanted}")
-        if name in PATHS and not (name == "data" and value in NOT_PATHS):
+        if name in PATHS and not (name == "data" and value in NAMED_DATA):
             value = path.parent / Path(str(value)).expanduser()
         values = value if isinstance(value, list) else [value]
         defaults[name] = list(map(str, values)) if option.multiple else str(value)
@@ -58,7 +58,9 @@ Size = Annotated[
 Steps = Annotated[int, Option(min=1, help="Optimizer steps in a run.")]
 BatchSize = Annotated[int, Option(min=1, help="Examples in a step.")]
 Augment = Annotated[bool, Option(help="Shift and mirror the pictures.")]
-Float32 = Annotated[bool, Option("--float32", help="Never use bfloat16.")]
+Precision = Annotated[
+    Literal["auto", "float32", "bfloat16"], Option(help="auto takes bfloat16 where it pays here.")
+]
 Tests = Annotated[int, Option(min=1, max=1_000, help="How often a run is tested.")]
 Validation = Annotated[
     float, Option(min=0, max=0.5, help="The part of the training data that picks the best setting.")

@@ -9,13 +9,14 @@ from types import ModuleType
 import cloudpickle
 import numpy as np
 import torch
+from torch import nn
 
 from adlr.lab.errors import InputError
-from adlr.lab.task import Task
+from adlr.lab.task import Task, fingerprint
 
 
 def load(source: str) -> tuple[Task, list[str]]:
-    """Calls `FILE.py:FUNCTION`. Also gives the code of that file and of the modules beside it."""
+    """Calls `FILE.py:FUNCTION`. Also gives what identifies it: its code and starting weights."""
     file, _, name = source.rpartition(":")
     path = Path(file).expanduser().resolve()
     if path.suffix != ".py" or not path.is_file():
@@ -28,10 +29,16 @@ def load(source: str) -> tuple[Task, list[str]]:
         raise InputError(f"{file} has no function {name}")
     if not isinstance(task := function(), Task):
         raise InputError(f"{source} must return an adlr.lab.task.Task, not {type(task).__name__}")
+    if isinstance(task.model, nn.Module):
+        raise InputError("a Task's model must build a new module, as `lambda: Net()` does")
+    model = task.model()  # before the modules are listed, as this may import more
+    if any(w.requires_grad for w in {*model.parameters()} & {*task.model().parameters()}):
+        raise InputError("a Task's model must build a new module each time, to follow the seed")
     modules = [module, *_modules_in(path.parent)]
     for own in modules:
         cloudpickle.register_pickle_by_value(own)  # workers need not have these files
-    return task, [name, *(Path(str(own.__file__)).read_text("latin1") for own in modules)]
+    code = [Path(str(own.__file__)).read_text("latin1") for own in modules]
+    return task, [name, fingerprint([*model.parameters(), *model.buffers()], code)]
 
 
 def _execute(path: Path) -> ModuleType:

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
 
 from adlr.hardware import has_fast_bfloat16
-from adlr.lab import data, own_task
+from adlr.lab import data, display, own_task
 from adlr.lab.errors import InputError
 from adlr.lab.models import MODELS
 from adlr.lab.models.classifier import mean_picture
@@ -19,22 +20,23 @@ LEAST_FOR_BFLOAT16 = 1024  # values in a picture; below it the casts cost more t
 
 
 def prepare(request: Request) -> tuple[Setup, Task]:
-    bfloat16 = False
+    precision = "float32"
     if request.task:
         task, context = _own_task(request)
         name, model = Path(request.task).name, "own"
     else:
         name, task, context = _picture_task(request)
-        large = task.train[0][0].numel() >= LEAST_FOR_BFLOAT16
-        model, bfloat16 = request.model, large and has_fast_bfloat16(best_device())
+        model, large = request.model, task.train[0][0].numel() >= LEAST_FOR_BFLOAT16
+        if large and has_fast_bfloat16(best_device()):
+            precision = "bfloat16"
     setup = Setup(
         data=name,
-        fingerprint=fingerprint(task, context),
+        fingerprint=fingerprint(chain(*task.splits().values()), context),
         model=model,
         steps=request.steps,
         batch_size=request.batch_size,
         augment=request.augment,
-        precision="bfloat16" if bfloat16 and not request.float32 else "float32",
+        precision=precision if request.precision == "auto" else request.precision,
         metric=_metric(task),
         tests=request.tests,
         validation=len(task.validation[1]) if task.validation else 0,
@@ -47,26 +49,18 @@ def _own_task(request: Request) -> tuple[Task, list[str]]:
     for option in ("data", "model", "size", "augment"):
         if getattr(request, option) != getattr(Request, option):
             raise InputError(f"--task brings its own model and data: leave out --{option}")
-    task, code = own_task.load(str(request.task))
-    if isinstance(task.model, torch.nn.Module) or _shares_weights(task.model(), task.model()):
-        raise InputError(
-            "a Task's model must build a new module each time, as `lambda: Net()` does"
-        )
+    task, identity = own_task.load(str(request.task))
     if task.validation is None:
         train, validation = hold_out(Split(*task.train), request.validation)
         task = replace(task, train=train, validation=validation)
-    return task, code
-
-
-def _shares_weights(one: torch.nn.Module, other: torch.nn.Module) -> bool:
-    """Then each run would start where the last one ended."""
-    return any(weight.requires_grad for weight in {*one.parameters()} & {*other.parameters()})
+    return task, identity
 
 
 def _picture_task(request: Request) -> tuple[str, Task, list[str]]:
     if request.model not in MODELS:
         raise InputError(f"the model must be one of {', '.join(MODELS)}, not {request.model!r}")
     pictures = data.load(request.data, request.size)
+    display.print_data(pictures)
     train, validation = hold_out(pictures.train, request.validation)
     model = partial(MODELS[request.model], mean_picture(train.inputs), pictures.classes)
     task = Task(model, train, pictures.test, validation=validation)
@@ -76,8 +70,8 @@ def _picture_task(request: Request) -> tuple[str, Task, list[str]]:
 @torch.no_grad()
 def _metric(task: Task) -> str:
     """Accuracy if the targets are class numbers and the outputs are scores for them."""
-    inputs, targets = (part[:2] for part in task.train)
-    outputs = task.model().eval()(inputs)
+    inputs, targets = (part[:2].clone() for part in task.train)
+    outputs = task.new_model().eval()(inputs)
     task.loss(outputs, targets)
     scores = isinstance(outputs, torch.Tensor) and outputs.ndim > 1 and outputs.shape[1] > 1
     classifies = (

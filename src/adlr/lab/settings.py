@@ -5,6 +5,9 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+NAMED_DATA = ("digits", "cifar10")
+OURS = "adlr"  # how the names of this library's optimizers begin
+
 
 @dataclass(frozen=True)
 class Request:
@@ -17,7 +20,7 @@ class Request:
     steps: int = 1_000
     batch_size: int = 100
     augment: bool = False
-    float32: bool = False
+    precision: str = "auto"
     tests: int = 10
     validation: float = 0.0
     anneal: bool = False

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from scipy.stats import mannwhitneyu
 
-from adlr.lab.settings import Method
+from adlr.lab.settings import OURS, Method
 from adlr.lab.store import Result
 
 LEVEL = 0.05
@@ -77,7 +77,7 @@ class Table:
     @cached_property
     def rivals(self) -> list[str]:
         """The rows that the others are tested against: all but adlr's, or all but the first."""
-        others = [label for label in self.rows if not label.startswith("adlr")]
+        others = [label for label in self.rows if not label.startswith(OURS)]
         return others[1:] if len(others) == len(self.rows) else others
 
     def cell(self, label: str, rate: float | None) -> Cell | None:

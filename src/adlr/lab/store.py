@@ -92,9 +92,13 @@ def read_study(folder: Path) -> Study:
     if not (folder / CLAIM).exists():
         raise InputError(f"{folder} holds no results of adlr: it has no {CLAIM}")
     found = _read_json(folder / CLAIM, ("command", "setup", "runs"))
-    folders = [folder / RUNS / Path(name).name for name in found["runs"]]
+    folders = [run_folder(folder, name) for name in found["runs"]]
     results = map(read_result, [folder] if found["command"] == "train" else folders)
     return Study(Setup(**found["setup"]), len(folders), [result for result in results if result])
+
+
+def run_folder(study: Path, name: str) -> Path:
+    return study / RUNS / Path(name).name
 
 
 def read_result(folder: Path) -> Result | None:
@@ -119,7 +123,7 @@ def read_checkpoint(folder: Path) -> bytes | None:
     return content
 
 
-def require_format(path: Path, version: int) -> None:
+def require_format(path: Path | str, version: int) -> None:
     if version != FORMAT:
         raise InputError(f"{path} has format {version}, and this adlr reads {FORMAT}: upgrade adlr")
 

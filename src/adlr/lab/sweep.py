@@ -4,8 +4,9 @@ import pickle
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 from distributed import Client, Future, KilledWorker, as_completed
@@ -21,14 +22,16 @@ QUEUED = 2  # turns per worker, so that none waits while its last one is written
 
 
 def unfinished(runs: Sequence[Run], out: Path) -> list[Run]:
-    return [run for run in runs if not (out / store.RUNS / run.name / store.RESULT).exists()]
+    return [run for run in runs if not (store.run_folder(out, run.name) / store.RESULT).exists()]
 
 
 class Sweep:
     def __init__(self, client: Client, task: Task) -> None:
         self.client = client
+        # Copies, since a view would bring along all that it was cut from.
+        own: Any = {name: (x.clone(), y.clone()) for name, (x, y) in task.splits().items()}
         # Not scattered: the scheduler keeps this, and can give it to a worker that comes later.
-        self.task = self._submit(pickle.loads, cloudpickle.dumps(task))
+        self.task = self._submit(pickle.loads, cloudpickle.dumps(replace(task, **own)))
 
     def workers(self) -> int:
         return len(self.client.nthreads())
@@ -51,7 +54,7 @@ class Sweep:
             room = QUEUED * max(1, self.workers()) - len(active)
             for _ in range(min(room, len(waiting))):
                 run = waiting.popleft()
-                checkpoint = store.read_checkpoint(out / store.RUNS / run.name)
+                checkpoint = store.read_checkpoint(store.run_folder(out, run.name))
                 future = self._submit(worker.take_turn, run, self.task, checkpoint, seconds)
                 active[future] = run
                 arriving.add(future)
@@ -59,10 +62,10 @@ class Sweep:
             run = active.pop(future)
             step, outcome = _stretch(future, run)
             if isinstance(outcome, bytes):
-                store.write(out / store.RUNS / run.name / store.CHECKPOINT, outcome)
+                store.write(store.run_folder(out, run.name) / store.CHECKPOINT, outcome)
                 waiting.appendleft(run)
             else:
-                store.write_result(out / store.RUNS / run.name, outcome)
+                store.write_result(store.run_folder(out, run.name), outcome)
             show(run, step)
 
     def _submit(self, function: Callable[..., Value], *arguments: object) -> "Future[Value]":

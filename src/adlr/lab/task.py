@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ class Task:
     """What the function behind `--task` returns.
 
     Args:
-        model: builds a new model. It is called once per run, under that run's seed.
+        model: builds a new model. It is called under each run's seed, and again on every resume.
         train, test: inputs and targets, with one example in each row.
         loss: the mean loss of a batch, from the model's outputs and the targets.
         validation: by default `--validation` cuts it from `train`.
@@ -45,6 +46,11 @@ class Task:
             if not len(split[0]) == len(split[1]) > 0:
                 raise InputError(f"{name} has {len(split[0])} inputs and {len(split[1])} targets")
 
+    def new_model(self) -> nn.Module:
+        """A copy, since a builder may reuse pretrained tensors that training would change."""
+        with torch.no_grad():  # a weight that is computed from others can be copied only so
+            return deepcopy(self.model())
+
     def splits(self) -> dict[str, tuple[Tensor, Tensor]]:
         always = {"train": self.train, "test": self.test}
         return always if self.validation is None else always | {"validation": self.validation}
@@ -60,10 +66,10 @@ def hold_out(split: Split, fraction: float) -> tuple[Split, Split | None]:
     return split.rows(order[held:]), split.rows(order[:held])
 
 
-def fingerprint(task: Task, context: Iterable[str]) -> str:
+def fingerprint(tensors: Iterable[Tensor], context: Iterable[str]) -> str:
     """Names the content, so that results follow the data wherever its files lie."""
     digest = hashlib.sha256(repr(list(context)).encode())
-    for tensor in (part for split in task.splits().values() for part in split):
+    for tensor in tensors:
         digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+        digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]

@@ -5,18 +5,19 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from io import BytesIO
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import adlr
 from adlr.lab import methods
 from adlr.lab.feed import Feed
 from adlr.lab.models.classifier import Classifier
 from adlr.lab.settings import Run
-from adlr.lab.store import CURVES, FORMAT, Curve, Result
+from adlr.lab.store import CURVES, FORMAT, Curve, Result, require_format
 from adlr.lab.task import Split, Task
 
 LOG_POINTS = 100
@@ -39,9 +40,13 @@ class Trainer:
     """It seeds torch's global random stream, for dropout, so a process trains one at a time."""
 
     def __init__(self, run: Run, task: Task, device: torch.device) -> None:
-        self.run, self.device, self.loss = run, device, task.loss
+        self.run, self.device = run, device
+        loss = task.loss
+        self.loss = deepcopy(loss).to(device) if isinstance(loss, nn.Module) else loss
+        # Their checks would raise in a run that diverges, where a NaN ends that run alone.
+        torch.distributions.Distribution.set_default_validate_args(False)
         torch.manual_seed(run.seed)
-        self.model = task.model().to(device)
+        self.model = task.new_model().to(device)
         self.penalties = []
         if isinstance(self.model, Classifier):
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -64,11 +69,17 @@ class Trainer:
         tests = _milestones(setup.steps, setup.tests)
         points = _milestones(setup.steps, LOG_POINTS) | tests
         while not self.finished:
-            self.losses.append(self.step(next(self.feed)))
-            if self.step_count in points:
-                self._record(self.step_count in tests)
-                if show and not self.diverged:
-                    show(self._progress())
+            try:
+                self.losses.append(self.step(next(self.feed)))
+                if self.step_count in points:
+                    self._record(self.step_count in tests)
+            except (RuntimeError, ValueError) as error:  # some losses refuse NaN
+                self.diverged = not all(w.isfinite().all() for w in self.model.parameters())
+                if not self.diverged:
+                    error.add_note(f"in {self.run.name}, after step {self.step_count}")
+                    raise
+            if show and self.step_count in points and not self.diverged:
+                show(self._progress())
             if time.perf_counter() - start >= seconds:
                 break
         self.seconds += time.perf_counter() - start
@@ -100,25 +111,31 @@ class Trainer:
         size, losses, hits = self.run.setup.batch_size, [], []
         with self.evaluating():
             for inputs, targets in zip(*(part.split(size) for part in split), strict=True):
-                outputs = self._outputs(inputs)
+                outputs = self._outputs(inputs.clone())  # a model may change its input
                 losses.append(self.loss(outputs, targets) * len(targets))
                 if self.run.setup.metric == "accuracy":
-                    hits.append((outputs.argmax(1) == targets).sum())
+                    counted = (targets >= 0) & (targets < outputs.shape[1])  # others are padding
+                    hits.append(torch.stack([(outputs.argmax(1) == targets).sum(), counted.sum()]))
         scores = {"loss": torch.stack(losses).sum().item() / len(split.targets)}
         if hits:
-            scores["accuracy"] = torch.stack(hits).sum().item() / split.targets.numel()
+            right, total = torch.stack(hits).sum(0).tolist()
+            scores["accuracy"] = right / max(1, total)
         return scores
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self._set_mode("eval")
-        yield
+        with (
+            adlr.averaged(self.optimizer)
+            if self.run.method.options.get("average")
+            else nullcontext()
+        ):
+            yield
         self._set_mode("train")
 
     def _set_mode(self, mode: str) -> None:
-        for owner in (self.model, self.optimizer):  # Schedule-Free has these modes too
-            if switch := getattr(owner, mode, None):
-                switch()
+        self.model.train(mode == "train")
+        methods.set_mode(self.optimizer, mode)
 
     def _record(self, test: bool) -> None:
         # Read only here, so that a GPU is not kept waiting at every step.
@@ -177,6 +194,7 @@ class Trainer:
 
     def restore(self, checkpoint: bytes) -> None:
         state = torch.load(BytesIO(checkpoint), map_location="cpu", weights_only=True)
+        require_format(f"the checkpoint of {self.run.name}", state["format"])
         for name in ("model", "optimizer", "feed"):
             getattr(self, name).load_state_dict(state[name])
         for name in ("step_count", "seconds", "curves"):

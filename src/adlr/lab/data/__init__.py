@@ -5,13 +5,13 @@ from pathlib import Path
 from adlr.lab.data import cifar10, folder, idx
 from adlr.lab.data.pictures import Pictures
 from adlr.lab.errors import InputError
+from adlr.lab.settings import NAMED_DATA
 
-NAMES = ("digits", "cifar10")
 FORMATS = ((idx.recognises, idx.read), (cifar10.recognises, cifar10.read))
 
 
 def load(source: str, size: int | None = None) -> Pictures:
-    if source in NAMES:
+    if source in NAMED_DATA:
         _require_no_size(source, size)
         if source == "cifar10":
             return cifar10.read(cifar10.download())

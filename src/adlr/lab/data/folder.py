@@ -1,6 +1,7 @@
 """A folder of pictures with a subfolder per class, with or without `train/` and `test/`."""
 
 import random
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,15 +15,16 @@ from adlr.lab.task import Split
 
 Classes = dict[str, list[Path]]
 
-TRAIN = ("train", "training")
-TEST = ("test", "testing", "val", "valid", "validation")  # the first that is there
+# Words in a split's name, as in training_set/. Validation serves only if there is no test set.
+TRAIN = {"train", "training", "trainset"}
+TEST = ({"test", "testing", "testset"}, {"val", "valid", "validation"})
 HELD_OUT = 0.2
 KEPT_SIDE, DEFAULT_SIDE = 128, 64
 CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 # With these a file that cannot be read is an error; with others it is taken for no picture.
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
-    *(".avif", ".heic", ".heif", ".jxl", ".jp2", ".dng"),
+    *(".avif", ".heic", ".heif", ".jxl", ".jp2", ".dng", ".tga", ".psd"),
 }
 
 
@@ -46,28 +48,46 @@ def read(root: Path, size: int | None) -> Pictures:
 
 
 def _splits(root: Path) -> tuple[Classes, Classes]:
-    folders = {path.name.lower(): path for path in _entries(root) if path.is_dir()}
-    train_folder = next((folders[name] for name in TRAIN if name in folders), None)
-    # Beside the classes themselves, a folder is a split only if it holds some of those classes.
-    named = [folders[name] for name in TEST if name in folders]
-    apart = [
-        folder
-        for folder in named
-        if train_folder or any(path.name.lower() in folders for path in _entries(folder))
+    folders = [path for path in _entries(root) if path.is_dir() and any(_pictures(path))]
+    trains = [path for path in folders if _named(path, TRAIN) and _has_classes(path)]
+    tests = [
+        path for words in TEST for path in folders if _named(path, words) and path not in trains
     ]
-    train = _classes(train_folder or root, but=apart)
+    if not trains:  # beside classes, test_tube/ is one of them
+        names = {_name(path) for path in folders}
+        tests = [
+            path
+            for path in tests
+            if any(path.name.lower() in words for words in TEST)
+            or any(_name(entry) in names for entry in _entries(path))
+        ]
+    unread = [path for path in folders if path not in trains[:1] + tests]
+    if len(trains) > 1 or (trains and unread and not tests):
+        raise InputError(
+            f"{trains[0]} looks like the training set, and then {unread[0]} would not be read: "
+            "point --data at the folder that holds the classes, or rename one"
+        )
+    train = _classes(_entries(trains[0]) if trains else unread)
     if len(train) < 2:
         raise InputError(
-            f"{train_folder or root} needs a subfolder of pictures for each of two or more "
+            f"{(trains or [root])[0]} needs a subfolder of pictures for each of two or more "
             f"classes, and has {', '.join(train) or 'none'}; nor does it hold CIFAR-10 or IDX files"
         )
-    if not apart:
+    if not tests:
         return _hold_out(root, train)
-    if not (test := _classes(apart[0], but=[])):
-        raise InputError(f"{apart[0]} has no subfolders of pictures by class: move it away")
+    if not (test := _classes(_entries(tests[0]))):
+        raise InputError(f"{tests[0]} has no subfolders of pictures by class: move or rename it")
     if unknown := test.keys() - train.keys():
-        raise InputError(f"{apart[0]} has a class with nothing to train on: {min(unknown)}")
+        raise InputError(f"{tests[0]} has a class with nothing to train on: {min(unknown)}")
     return train, test
+
+
+def _named(folder: Path, words: set[str]) -> bool:
+    return not words.isdisjoint(re.split("[^a-z]+", folder.name.lower()))
+
+
+def _has_classes(folder: Path) -> bool:
+    return any(path.is_dir() and any(_pictures(path)) for path in _entries(folder))
 
 
 def _hold_out(root: Path, classes: Classes) -> tuple[Classes, Classes]:
@@ -81,10 +101,10 @@ def _hold_out(root: Path, classes: Classes) -> tuple[Classes, Classes]:
     return train, test
 
 
-def _classes(folder: Path, but: list[Path]) -> Classes:
+def _classes(entries: list[Path]) -> Classes:
     classes: Classes = {}
-    for path in _entries(folder):
-        if path.is_dir() and path not in but and (pictures := list(_pictures(path))):
+    for path in entries:
+        if path.is_dir() and (pictures := list(_pictures(path))):
             classes.setdefault(_name(path), []).extend(pictures)
     return classes
 
