@@ -127,7 +127,7 @@ class RuleOptimizer(Optimizer):
         total, earlier = ledger["total_steps"], ledger["turn"] - 1
         if total and earlier > 0 and earlier % total == 0:
             warnings.warn(
-                f"step {ledger['turn']} is past total_steps={total}: unless a scheduler has taken "
+                f"this step is past total_steps={total}: unless a scheduler has taken "
                 f"over, training goes on at {OVERTIME:.0%} of the rate",
                 stacklevel=2,
             )

@@ -126,7 +126,7 @@ def test_a_bad_toml_file_is_explained(text, message):
         ("train --data nowhere", "nowhere does not exist"),
         ("train --data .", "needs a subfolder of pictures"),
         ("train --size 9", "--size is for folders of pictures"),
-        ("train --task nowhere.py:f", "no such file"),
+        ("train --task nowhere.py:f", "with a file that exists"),
         ("train --task a.py:f --data b", "leave out --data"),
         ("train --config nowhere.toml", "nowhere.toml"),
         ("report .", "holds no results"),

@@ -19,7 +19,9 @@ def train(
         "runs", f"{file_name(setup.data)}_{setup.model}_steps={setup.steps}_{run.name}"
     )
     with store.claim(out, "train", [run]):
-        if (result := store.read_result(out)) is None:
+        if result := store.read_result(out):
+            display.note("This run is finished already. Delete its folder to train it again.")
+        else:
             trainer = Trainer(run, task, best_device())
             if checkpoint := store.read_checkpoint(out):
                 trainer.restore(checkpoint)

@@ -20,7 +20,7 @@ def load(source: str) -> tuple[Task, list[str]]:
     file, _, name = source.rpartition(":")
     path = Path(file).expanduser().resolve()
     if path.suffix != ".py" or not path.is_file():
-        raise InputError(f"--task takes FILE.py:FUNCTION, and {source} names no such file")
+        raise InputError(f"--task takes FILE.py:FUNCTION, with a file that exists, not {source}")
     # Data that the code draws at random must be the same when a study goes on.
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
@@ -34,11 +34,30 @@ def load(source: str) -> tuple[Task, list[str]]:
     model = task.model()  # before the modules are listed, as this may import more
     if any(w.requires_grad for w in {*model.parameters()} & {*task.model().parameters()}):
         raise InputError("a Task's model must build a new module each time, to follow the seed")
+    _require_sound(task)
     modules = [module, *_modules_in(path.parent)]
     for own in modules:
         cloudpickle.register_pickle_by_value(own)  # workers need not have these files
     code = [Path(str(own.__file__)).read_text("latin1") for own in modules]
     return task, [name, fingerprint([*model.parameters(), *model.buffers()], code)]
+
+
+@torch.no_grad()
+def _require_sound(task: Task) -> None:
+    """Catches the slips that would pass for a perfect run, or for an optimizer's divergence."""
+    model, (inputs, _) = task.new_model().eval(), task.train
+    if inputs.dtype == torch.float64 and all(w.dtype != inputs.dtype for w in model.parameters()):
+        raise InputError("the inputs are float64 and the model is not: convert them with .float()")
+    if task.loss is Task.loss and model(inputs[:2].clone()).shape[1:2] in [(), (1,)]:
+        raise InputError(
+            "the default loss needs a score for each of two or more classes: pass loss="
+        )
+    for name, split in task.splits().items():
+        odd = [~part.isfinite().reshape(len(part), -1).all(1) for part in split]
+        if len(rows := (odd[0] | odd[1]).nonzero()[:2, 0]):
+            inputs, targets = (part[rows] for part in split)
+            if not task.loss(model(inputs), targets).isfinite():  # unless the task masks them
+                raise InputError(f"row {int(rows[0])} of {name} holds NaN or infinity")
 
 
 def _execute(path: Path) -> ModuleType:

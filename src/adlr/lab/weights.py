@@ -40,6 +40,8 @@ def serialise(model: nn.Module, name: str) -> bytes:
 def load(run: str | Path) -> Classifier:
     """The model that `adlr train` saved, from its folder or from the file itself."""
     path = Path(run, WEIGHTS) if Path(run).is_dir() else Path(run)
+    if not path.exists():
+        raise InputError(f"{path} does not exist: only a run that ends without diverging has one")
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = file.metadata() or {}
