@@ -49,3 +49,17 @@ def test_the_layout_may_change_midway(kind, before, after, how):
         optimizer.load_state_dict(saved[1])
     expected = run(*convnet(kind, FIRST), range(20))
     torch.testing.assert_close(run(model, optimizer, range(10, 20)), expected)
+
+
+def test_a_large_weight_is_staged_in_blocks_with_the_same_result(kind, monkeypatch):
+    def stepped(chunk):
+        monkeypatch.setattr("adlr.kernels.CHUNK", chunk)
+        torch.manual_seed(0)
+        weight = nn.Parameter(torch.randn(11, 6, dtype=torch.float16))
+        optimizer = KINDS[kind]([weight])
+        for _ in range(20):
+            weight.grad = weight.detach() + torch.randn_like(weight)
+            optimizer.step()
+        return weight, optimizer.state[weight]
+
+    torch.testing.assert_close(stepped(24), stepped(66))

@@ -57,22 +57,28 @@ CONTENDERS = {
 
 
 def timer(name, optimizer, device):
-    """A function that gives seconds per step, over one whole cycle of drift's measurements."""
-    cycle = name in ("AdLR", "AdLRAdamW", "fused SGD", "fused AdamW")
+    """A function that gives seconds per step, over drift's whole cycle of measurements."""
     optimizer.step()
 
-    def seconds(least):
-        count = least if not cycle else -(-least // SPARSEST) * SPARSEST
-        if name.startswith("AdLR") and "first" in name:
-            count = min(count, THINNING - 1)
-        if name.startswith("AdLR"):  # Muon's few steps begin with a measured one, to its cost
-            optimizer.param_groups[0]["adlr"]["turn"] = 0 if "first" in name else SETTLED - 1
+    def mean_of(count, turn=None):
+        if turn is not None:
+            optimizer.param_groups[0]["adlr"]["turn"] = turn
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         for _ in range(count):
             optimizer.step()
         torch.get_device_module(device).synchronize()
         return (time.perf_counter() - start) / count
+
+    def seconds(least):
+        cycles = -(-least // SPARSEST) * SPARSEST
+        if "first steps" in name:
+            return mean_of(min(least, THINNING - 1), turn=0)
+        if name == "AdLRMuon" and least < SPARSEST:  # too slow for a cycle, so from its parts
+            return (mean_of(1, SETTLED - 1) + (SPARSEST - 1) * mean_of(least)) / SPARSEST
+        if name in ("AdLR", "AdLRAdamW", "AdLRMuon"):
+            return mean_of(cycles, SETTLED - 1)
+        return mean_of(cycles if name.startswith("fused") else least)
 
     return seconds
 

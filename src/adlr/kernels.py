@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from adlr.batches import CHUNK
 from adlr.scalars import Flag, Scalar
 
 Kernel = Callable[..., None]
@@ -65,10 +66,20 @@ def aligned(
     if fits := sorted(set(range(len(weights))).difference(misfits)):
         yield [[column[index] for index in fits] for column in columns]
     for index in misfits:
-        weight, grad, buffer, *rest = (column[index] for column in columns)
-        staged = [torch.empty_like(buffer).copy_(tensor) for tensor in (weight, grad)]
-        yield [[tensor] for tensor in (*staged, buffer, *rest)]
-        weight.copy_(staged[0])
+        for weight, grad, buffer, *rest in _blocks([column[index] for column in columns]):
+            staged = [torch.empty_like(buffer).copy_(tensor) for tensor in (weight, grad)]
+            yield [[tensor] for tensor in (*staged, buffer, *rest)]
+            weight.copy_(staged[0])
+
+
+def _blocks(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """A large weight and its like in blocks of rows, whose copies stay in the CPU's cache."""
+    weight, _, buffer, *_ = tensors
+    if weight.numel() <= CHUNK or not (buffer.is_cpu and buffer.is_contiguous()):
+        return [tensors]
+    rows = max(1, CHUNK * len(weight) // weight.numel())
+    starts = range(0, len(weight), rows)
+    return [[t[start : start + rows] if t.ndim else t for t in tensors] for start in starts]
 
 
 def scale(tensors: list[Tensor], factor: Scalar) -> None:

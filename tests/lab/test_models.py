@@ -5,6 +5,7 @@ from scipy import ndimage
 
 from adlr.lab import methods
 from adlr.lab.models import MODELS
+from adlr.lab.models.lrn import within_channel_lrn
 from adlr.lab.settings import Method, Run, Setup
 from adlr.lab.task import Split, Task
 from adlr.lab.train import Trainer
@@ -53,6 +54,12 @@ def test_the_papers_network_computes_what_caffe_does(name, later_pools):
     x = data.inputs.numpy().astype(float)
     expected = caffe_forward(weights, x[0] - x.mean(0), later_pools)
     np.testing.assert_allclose(model(data.inputs[:1])[0].detach(), expected, rtol=1e-9)
+
+
+def test_the_gradient_of_lrn():
+    torch.manual_seed(0)
+    x = (200 * torch.randn(2, 3, 5, 4, dtype=torch.float64)).requires_grad_()
+    assert torch.autograd.gradcheck(within_channel_lrn, x)
 
 
 def test_the_papers_initial_weights():

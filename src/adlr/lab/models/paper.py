@@ -2,17 +2,15 @@
 
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adlr.lab.errors import InputError
 from adlr.lab.models.classifier import Classifier
+from adlr.lab.models.lrn import within_channel_lrn
 
 L2 = 0.004
 L2_MULTIPLIERS = {"head.weight": 250.0, "head.bias": 0.0}
 DOUBLED_RATE = ("conv1.bias", "conv2.bias", "head.bias")
-ALPHA, BETA = 5e-5, 0.75
 
 
 class PaperNetwork(Classifier):
@@ -39,7 +37,7 @@ class PaperNetwork(Classifier):
                 nn.init.normal_(weight, std=1e-4 if name == "conv1.weight" else 1e-2)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        x = within_channel_lrn(self.first_pool(self.conv1(self.centred(pixels))).relu())
+        x = within_channel_lrn(self.first_pool(self.conv1(self.centred(pixels))).relu_())
         x = within_channel_lrn(self.pool(self.conv2(x).relu_()))
         x = self.pool(self.conv3(x).relu_())
         # Flattened as it lies in memory, or the pool's backward pass would take a slow path.
@@ -54,13 +52,3 @@ class PaperNetwork(Classifier):
         weights = dict(self.named_parameters())
         doubled = [weights.pop(name) for name in DOUBLED_RATE]
         return [{"params": list(weights.values()), "lr": lr}, {"params": doubled, "lr": 2 * lr}]
-
-
-def within_channel_lrn(x: Tensor) -> Tensor:
-    """x / (1 + α mean(x²))^β over each 3 x 3 patch, zero-padded.
-
-    A depthwise convolution, log and exp are several times faster than pooling and `pow`.
-    """
-    maps = x.shape[1]
-    energy = F.conv2d(x * x, x.new_full((maps, 1, 3, 3), ALPHA / 9), padding=1, groups=maps)
-    return x * torch.exp(-BETA * torch.log1p(energy))
