@@ -8,7 +8,7 @@ from snippets import run_recipe
 import adlr
 
 timm = pytest.importorskip("timm", reason="run by .ci/oldest")
-STEPS = 80
+STEPS = 200  # the shortest run that docs/quality.md covers
 
 
 def build(name):

@@ -153,7 +153,8 @@ class AdLRMuon(RuleOptimizer):
         adamw = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults = {**adamw, "momentum": momentum, "muon": None}
         super().__init__(params, defaults, Drift(), Muon(), **options)
-        if not any(w.requires_grad and is_orthogonalised(w, g) for w, g in self._members()):
+        training = [(w, g) for w, g in self._members() if w.requires_grad] or self._members()
+        if not any(is_orthogonalised(weight, group) for weight, group in training):
             warnings.warn(
                 "AdLRMuon found no hidden matrix to train, so it acts as AdLRAdamW: use that, "
                 'or mark a group of matrices with "muon": True',
