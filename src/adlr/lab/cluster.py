@@ -1,6 +1,7 @@
 """Dask workers: local processes, or a cluster that the user has started."""
 
 import logging
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -57,4 +58,10 @@ def connect(scheduler: str | None, workers: int) -> Iterator[Client]:
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
+        # Ctrl-C reaches every process of a terminal, and this one alone should answer it.
+        client.run(_ignore_ctrl_c)
         yield client
+
+
+def _ignore_ctrl_c() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
