@@ -12,16 +12,15 @@ from prodigyopt import Prodigy
 from schedulefree import AdamWScheduleFree
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
 
+from adlr.lab.train import WARM_UP, annealing_factor
 from adlr.matrices import hidden_matrices
 from benchmarks.quality.training import Method
 
-WARM_UP = 0.05
 L2_PER_DECAY = 0.01  # a decoupled decay of 0.05 stands for the customary L2 of 5e-4
 
 
 def warm_up_and_decay(optimizer, steps):
-    warm = max(1, round(WARM_UP * steps))
-    schedule = LambdaLR(optimizer, lambda t: min((t + 1) / warm, (steps - t) / (steps - warm)))
+    schedule = LambdaLR(optimizer, lambda done: annealing_factor(done, steps))
     return [optimizer.step, schedule.step]
 
 

@@ -86,7 +86,7 @@ class Trainer:
 
     def step(self, batch: Split) -> Tensor:
         if self.run.setup.anneal and not methods.anneals_itself(self.run.method):
-            factor = _warm_up_and_decay(self.step_count, self.run.setup.steps)
+            factor = annealing_factor(self.step_count, self.run.setup.steps)
             for group in self.optimizer.param_groups:
                 group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
         self.optimizer.zero_grad()
@@ -210,6 +210,7 @@ def _milestones(steps: int, count: int) -> set[int]:
     return {-(-steps * index // count) for index in range(1, count + 1)}
 
 
-def _warm_up_and_decay(done: int, steps: int) -> float:
+def annealing_factor(done: int, steps: int) -> float:
+    """A rival's multiplier after so many steps: a linear warm-up, then a line to 0."""
     warm = max(1, round(WARM_UP * steps))
     return min((done + 1) / warm, (steps - done) / max(1, steps - warm))
