@@ -13,6 +13,8 @@ import pytest
 from commandline import adlr, numbers
 from distributed import Client
 
+from adlr.lab import store, sweep
+
 TASK = """
 import torch
 from adlr.lab.task import Task
@@ -95,6 +97,25 @@ def test_local_workers_are_private_and_a_stopped_study_goes_on(expected, schedul
     assert len(numbers("cut")) < len(expected)
     adlr(f"{STUDY} --out cut {scheduler}")
     assert numbers("cut") == expected
+
+
+@pytest.mark.parametrize("seeds", [1, 9])
+def test_ctrl_c_inside_a_finalizer_is_not_lost(scheduler, monkeypatch, seeds):
+    class Finalizer:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def write_result(*arguments):
+        monkeypatch.setattr(store, "write_result", write)
+        write(*arguments)
+        Finalizer()
+
+    write, handler = store.write_result, signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(store, "write_result", write_result)
+    flags = f"--optimizer adlr --steps 2 --seeds {seeds} --out cut {scheduler}"
+    assert "Stopped" in adlr(f"compare {flags}", status=130)
+    assert 1 <= len(numbers("cut")) <= min(seeds, sweep.QUEUED)
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_cluster_that_shares_no_files_and_loses_a_worker(expected, tmp_path_factory):

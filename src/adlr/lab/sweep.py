@@ -1,15 +1,18 @@
 """Runs that are made once. Only this process writes: workers send back what they reach."""
 
 import pickle
+import signal
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import cloudpickle
-from distributed import Client, Future, KilledWorker, as_completed
+from distributed import Client, Future, KilledWorker
 
 from adlr.lab import store, worker
 from adlr.lab.errors import InputError
@@ -48,31 +51,54 @@ class Sweep:
         self, runs: Sequence[Run], out: Path, seconds: float, show: Callable[[Run, int], None]
     ) -> None:
         """Gives out runs in turns of so many seconds, and stores a checkpoint after each turn."""
-        waiting, arriving = deque(runs), as_completed(loop=self.client.loop)
+        waiting = deque(runs)
         active: dict[Future[worker.Stretch], Run] = {}
-        while waiting or active:
-            room = QUEUED * max(1, self.workers()) - len(active)
-            for _ in range(min(room, len(waiting))):
-                run = waiting.popleft()
-                checkpoint = store.read_checkpoint(store.run_folder(out, run.name))
-                future = self._submit(worker.take_turn, run, self.task, checkpoint, seconds)
-                active[future] = run
-                arriving.add(future)
-            future = next(arriving)
-            run = active.pop(future)
-            step, outcome = _stretch(future, run)
-            if isinstance(outcome, bytes):
-                store.write(store.run_folder(out, run.name) / store.CHECKPOINT, outcome)
-                waiting.appendleft(run)
-            else:
-                store.write_result(store.run_folder(out, run.name), outcome)
-            show(run, step)
+        with _inbox() as arriving:
+            while waiting or active:
+                room = QUEUED * max(1, self.workers()) - len(active)
+                for _ in range(min(room, len(waiting))):
+                    run = waiting.popleft()
+                    checkpoint = store.read_checkpoint(store.run_folder(out, run.name))
+                    future = self._submit(worker.take_turn, run, self.task, checkpoint, seconds)
+                    active[future] = run
+                    future.add_done_callback(arriving.put)
+                if (future := arriving.get()) is None:
+                    raise KeyboardInterrupt
+                run = active.pop(future)
+                step, outcome = _stretch(future, run)
+                if isinstance(outcome, bytes):
+                    store.write(store.run_folder(out, run.name) / store.CHECKPOINT, outcome)
+                    waiting.appendleft(run)
+                else:
+                    store.write_result(store.run_folder(out, run.name), outcome)
+                show(run, step)
 
     def _submit(self, function: Callable[..., Value], *arguments: object) -> "Future[Value]":
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             future: Future[Value] = self.client.submit(function, *arguments, pure=False)
         return future
+
+
+@contextmanager
+def _inbox() -> Iterator[SimpleQueue[Any]]:
+    """A queue that also takes Ctrl-C, as None.
+
+    Python would raise it wherever it happens to be, and drop it if that is in a future's finalizer.
+    """
+    inbox: SimpleQueue[Any] = SimpleQueue()
+
+    def post(*_: object) -> None:
+        signal.signal(signal.SIGINT, usual)  # a second one does not wait
+        inbox.put(None)
+
+    usual = signal.signal(signal.SIGINT, post)
+    try:
+        yield inbox
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if not inbox.empty():
+        raise KeyboardInterrupt
 
 
 def _stretch(future: "Future[worker.Stretch]", run: Run) -> worker.Stretch:
