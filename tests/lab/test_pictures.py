@@ -190,6 +190,10 @@ def test_predictions_from_the_saved_weights():
     assert (json.loads(about["classes"]), about["shape"]) == (list(CLASSES), "[3, 24, 32]")
     sideways(Path("photo.jpg"))
     assert adlr("predict runs/pets photo.jpg pets/犬/0.png").split("\t")[1::2] == list(CLASSES)
+    lines = [line.split("\t") for line in adlr("predict runs/pets pets").splitlines()]
+    assert len(lines) == len(list(Path("pets").rglob("*.png")))
+    assert all(Path(path).parent.name == label for path, label, _ in lines)
+    assert "holds no pictures" in adlr("predict runs/pets runs", status=2)
     exec(examples("docs/your-data.md", "Predicting")[0], names := {})
     assert (names["label"], names["probability"] > 0.9) == (CLASSES[0], True)
     Path("runs/pets/model.safetensors").write_text("not weights")

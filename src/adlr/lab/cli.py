@@ -123,10 +123,12 @@ def report(
 @short_errors()
 def predict(
     run: Annotated[Path, Argument(help="The folder that train wrote.")],
-    pictures: Annotated[list[Path], Argument(help="Picture files.")],
+    pictures: Annotated[list[Path], Argument(help="Picture files, or folders of them.")],
 ) -> None:
     """Name the class of each picture, with a trained network."""
     from adlr.lab import weights
+    from adlr.lab.data.folder import pictures_in
 
-    for path, found in zip(pictures, weights.predict(weights.load(run), pictures), strict=True):
+    model, pictures = weights.load(run), pictures_in(pictures)
+    for path, found in zip(pictures, weights.predict(model, pictures), strict=True):
         typer.echo(f"{path}\t{found.label}\t{found.probability:.3f}")

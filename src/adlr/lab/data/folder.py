@@ -3,7 +3,7 @@
 import random
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -45,6 +45,14 @@ def read(root: Path, size: int | None) -> Pictures:
     parts = decoding.pixels(paths, shape).split([len(split) for split in labelled])
     labels = (torch.tensor([label for _, label in split]) for split in labelled)
     return Pictures(root.resolve().name, classes, *map(Split, parts, labels))
+
+
+def pictures_in(paths: Sequence[Path]) -> list[Path]:
+    """Each file, and for each folder the pictures below it."""
+    found = {path: list(_pictures(path)) if path.is_dir() else [path] for path in paths}
+    if empty := [path for path in paths if not found[path]]:
+        raise InputError(f"{empty[0]} holds no pictures")
+    return [picture for path in paths for picture in found[path]]
 
 
 def _splits(root: Path) -> tuple[Classes, Classes]:
