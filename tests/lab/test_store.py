@@ -13,7 +13,7 @@ from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adlr.lab import methods, weights
+from adlr.lab import methods, weights, worker
 from adlr.lab.settings import Method, Run, Setup
 
 EVERY_STEP = "--checkpoint-every 0"
@@ -63,6 +63,16 @@ def test_a_full_disk_stops_a_study_and_it_goes_on(scheduler, monkeypatch):
     assert not list(Path("cut").rglob("*.partial"))
     adlr(f"{SMALL} --out cut {scheduler}")
     assert numbers("cut") == numbers("whole")
+
+
+def test_the_estimate_leaves_out_what_checkpoints_hold(cifar, scheduler, monkeypatch):
+    monkeypatch.setattr(worker, "seconds_for", lambda *_: 100.0)
+    command = f"paper --steps 10 --seeds 1 --optimizer sgd --lr 1e-3 {scheduler} --data"
+    with monkeypatch.context() as patch:
+        failing(patch, 4, KeyboardInterrupt)
+        output = adlr(command, cifar[0] / "py", *EVERY_STEP.split(), status=130)
+    assert "About 100 seconds" in output
+    assert "About 70 seconds" in adlr(command, cifar[0] / "py")
 
 
 def test_a_damaged_checkpoint_is_named(monkeypatch):

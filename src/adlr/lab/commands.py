@@ -1,11 +1,14 @@
 """What the commands that train do, once their options are read."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from adlr.lab import display, methods, store, weights
 from adlr.lab.prepare import prepare
-from adlr.lab.settings import Method, Request, Run, file_name
+from adlr.lab.resumable import is_resumable
+from adlr.lab.settings import Method, Request, Run, Setup, file_name
+from adlr.lab.task import Task
 from adlr.lab.train import Trainer, best_device
 
 
@@ -22,12 +25,13 @@ def train(
         if result := store.read_result(out):
             display.note("This run is finished already. Delete its folder to train it again.")
         else:
+            seconds = _between_checkpoints(request, setup, task, checkpoint_seconds)
             trainer = Trainer(run, task, best_device())
             if checkpoint := store.read_checkpoint(out):
                 trainer.restore(checkpoint)
             with display.run_bar(run) as show:
                 while not trainer.finished:
-                    trainer.advance(checkpoint_seconds, show)
+                    trainer.advance(seconds, show)
                     if not trainer.finished:
                         store.write(out / store.CHECKPOINT, trainer.checkpoint())
             if not trainer.diverged:
@@ -55,12 +59,23 @@ def compare(
     with store.claim(out, "compare", runs):
         if not (left := sweep.unfinished(runs, out)):
             return
+        seconds = _between_checkpoints(request, setup, task, checkpoint_seconds)
         count = min(len(left), workers or cluster.default_workers(task))
         with cluster.connect(scheduler, count) as client:
             study = sweep.Sweep(client, task)
             if not study.workers():
                 display.note(f"Waiting for a worker to join {scheduler}.")
             if estimate:
-                display.print_estimate(len(left), study.estimate(left), study.workers())
+                display.print_estimate(len(left), study.estimate(left, out), study.workers())
             with display.sweep_bar(len(left), setup.steps) as show:
-                study.finish(left, out, checkpoint_seconds, show)
+                study.finish(left, out, seconds, show)
+
+
+def _between_checkpoints(request: Request, setup: Setup, task: Task, wanted: float) -> float:
+    if not request.task or is_resumable(setup, task):
+        return wanted
+    display.note(
+        "This task keeps state outside its model's state_dict, so its runs get no checkpoints: "
+        "one that is stopped starts again. Keep that state in a buffer of the model to have them."
+    )
+    return math.inf

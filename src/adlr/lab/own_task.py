@@ -1,18 +1,30 @@
 """A user's task, from a function in their own Python file."""
 
-import random
+import pickle
 import sys
+from dataclasses import dataclass, replace
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
 import cloudpickle
-import numpy as np
 import torch
 from torch import nn
 
+from adlr.lab import randomness
 from adlr.lab.errors import InputError
 from adlr.lab.task import Task, fingerprint
+
+
+@dataclass(frozen=True)
+class OwnTask(Task):
+    """Its model and loss may count or cache in closures and globals, so each run gets copies."""
+
+    untouched: bytes = b""
+
+    def fresh(self) -> Task:
+        model, loss = pickle.loads(self.untouched)
+        return replace(self, model=model, loss=loss)
 
 
 def load(source: str) -> tuple[Task, list[str]]:
@@ -21,9 +33,7 @@ def load(source: str) -> tuple[Task, list[str]]:
     path = Path(file).expanduser().resolve()
     if path.suffix != ".py" or not path.is_file():
         raise InputError(f"--task takes FILE.py:FUNCTION, with a file that exists, not {source}")
-    # Data that the code draws at random must be the same when a study goes on.
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(0)
+    randomness.seed(0)  # data that the code draws must be the same when a study goes on
     module = _execute(path)
     if not callable(function := getattr(module, name, None)):
         raise InputError(f"{file} has no function {name}")
@@ -34,12 +44,24 @@ def load(source: str) -> tuple[Task, list[str]]:
     model = task.model()  # before the modules are listed, as this may import more
     if any(w.requires_grad for w in {*model.parameters()} & {*task.model().parameters()}):
         raise InputError("a Task's model must build a new module each time, to follow the seed")
+    task = OwnTask(**vars(task), untouched=_pickled(task, [module, *_modules_in(path.parent)]))
     _require_sound(task)
     modules = [module, *_modules_in(path.parent)]
-    for own in modules:
-        cloudpickle.register_pickle_by_value(own)  # workers need not have these files
     code = [Path(str(own.__file__)).read_text("latin1") for own in modules]
     return task, [name, fingerprint([*model.parameters(), *model.buffers()], code)]
+
+
+def _pickled(task: Task, modules: list[ModuleType]) -> bytes:
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)  # workers need not have these files
+    try:
+        content: bytes = cloudpickle.dumps((task.model, task.loss))
+    except (pickle.PickleError, RuntimeError, TypeError) as error:
+        raise InputError(
+            f"each run gets a copy of the task's model and loss, but {error}: "
+            "make that object inside the function that uses it"
+        ) from error
+    return content
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ from adlr.lab import store, worker
 from adlr.lab.errors import InputError
 from adlr.lab.settings import Run
 from adlr.lab.task import Task
+from adlr.lab.train import open_checkpoint
 
 Value = TypeVar("Value")
 
@@ -39,12 +40,12 @@ class Sweep:
     def workers(self) -> int:
         return len(self.client.nthreads())
 
-    def estimate(self, runs: Sequence[Run]) -> float:
-        """Seconds for all of these runs, from a short trial of each optimizer."""
+    def estimate(self, runs: Sequence[Run], out: Path) -> float:
+        """Seconds for what is left of these runs, from a short trial of each optimizer."""
         trials = {run.method.label: run for run in runs}
         futures = [self._submit(worker.seconds_for, run, self.task) for run in trials.values()]
         seconds = dict(zip(trials, self.client.gather(futures), strict=True))
-        total: float = sum(seconds[run.method.label] for run in runs)
+        total: float = sum(seconds[run.method.label] * _part_left(run, out) for run in runs)
         return total / max(1, min(self.workers(), len(runs)))
 
     def finish(
@@ -78,6 +79,12 @@ class Sweep:
             warnings.filterwarnings("ignore", "Sending large graph")
             future: Future[Value] = self.client.submit(function, *arguments, pure=False)
         return future
+
+
+def _part_left(run: Run, out: Path) -> float:
+    checkpoint = store.read_checkpoint(store.run_folder(out, run.name))
+    done: int = open_checkpoint(run, checkpoint)["step_count"] if checkpoint else 0
+    return 1 - done / run.setup.steps
 
 
 @contextmanager

@@ -46,6 +46,10 @@ class Task:
             if not len(split[0]) == len(split[1]) > 0:
                 raise InputError(f"{name} has {len(split[0])} inputs and {len(split[1])} targets")
 
+    def fresh(self) -> "Task":
+        """The task as no run has touched it."""
+        return self
+
     def new_model(self) -> nn.Module:
         """A copy, since a builder may reuse pretrained tensors that training would change."""
         with torch.no_grad():  # a weight that is computed from others can be copied only so

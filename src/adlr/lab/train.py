@@ -5,15 +5,14 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from copy import deepcopy
 from io import BytesIO
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import adlr
-from adlr.lab import methods
+from adlr.lab import methods, randomness
 from adlr.lab.feed import Feed
 from adlr.lab.models.classifier import Classifier
 from adlr.lab.settings import Run
@@ -37,16 +36,16 @@ def best_device() -> torch.device:
 
 
 class Trainer:
-    """It seeds torch's global random stream, for dropout, so a process trains one at a time."""
+    """It seeds the global random streams, as for dropout, so a process trains one at a time."""
 
     def __init__(self, run: Run, task: Task, device: torch.device) -> None:
-        self.run, self.device = run, device
-        loss = task.loss
-        self.loss = deepcopy(loss).to(device) if isinstance(loss, nn.Module) else loss
+        self.run, self.task, self.device = run, task.fresh(), device
+        loss = self.task.loss
+        self.loss = loss.to(device) if isinstance(loss, nn.Module) else loss
         # Their checks would raise in a run that diverges, where a NaN ends that run alone.
         torch.distributions.Distribution.set_default_validate_args(False)
-        torch.manual_seed(run.seed)
-        self.model = task.new_model().to(device)
+        randomness.seed(run.seed)
+        self.model = self.task.new_model().to(device)
         self.penalties = []
         if isinstance(self.model, Classifier):
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -185,25 +184,24 @@ class Trainer:
     def checkpoint(self) -> bytes:
         state = {name: getattr(self, name).state_dict() for name in ("model", "optimizer", "feed")}
         state |= {name: getattr(self, name) for name in ("step_count", "seconds", "curves")}
-        state |= {"format": FORMAT, "losses": self.losses, "random": {"cpu": torch.get_rng_state()}}
-        if self.device.type != "cpu":
-            module = torch.get_device_module(self.device)
-            state["random"][self.device.type] = module.get_rng_state(self.device)
+        state |= {"format": FORMAT, "losses": self.losses, "random": randomness.state(self.device)}
         torch.save(state, file := BytesIO())
         return file.getvalue()
 
     def restore(self, checkpoint: bytes) -> None:
-        state = torch.load(BytesIO(checkpoint), map_location="cpu", weights_only=True)
-        require_format(f"the checkpoint of {self.run.name}", state["format"])
+        state = open_checkpoint(self.run, checkpoint)
         for name in ("model", "optimizer", "feed"):
             getattr(self, name).load_state_dict(state[name])
         for name in ("step_count", "seconds", "curves"):
             setattr(self, name, state[name])
         self.losses = [loss.to(self.device) for loss in state["losses"]]
-        torch.set_rng_state(state["random"]["cpu"])
-        if self.device.type in state["random"].keys() - {"cpu"}:
-            module = torch.get_device_module(self.device)
-            module.set_rng_state(state["random"][self.device.type], self.device)
+        randomness.restore(state["random"], self.device)
+
+
+def open_checkpoint(run: Run, checkpoint: bytes) -> dict[str, Any]:
+    state: dict[str, Any] = torch.load(BytesIO(checkpoint), map_location="cpu", weights_only=True)
+    require_format(f"the checkpoint of {run.name}", state["format"])
+    return state
 
 
 def _milestones(steps: int, count: int) -> set[int]:

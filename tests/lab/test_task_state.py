@@ -1,0 +1,80 @@
+"""A task may keep state anywhere: no checkpoint and no other run changes its numbers."""
+
+from pathlib import Path
+
+import pytest
+from commandline import adlr, results
+
+TASK = """
+import random, threading
+import numpy as np, torch
+from torch import nn
+from adlr.lab.task import Task
+
+x, count, rng = torch.randn(40, 3), [0], np.random.default_rng(0)
+shared = nn.BatchNorm1d(3, affine=False)
+
+def tick(counter=count):
+    counter[0] += 1
+    return counter[0]
+
+class Net(nn.Module):
+    calls = [0]
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.ticks = nn.Linear(3, 3), [0]
+        self.register_buffer("kept", torch.zeros(1))
+        {build}
+
+    def forward(self, x):
+        return self.layer({inputs})
+
+f = lambda: Task(Net, (x, x.sin()), (x, x.sin()), lambda z, y: (z - y).square().mean() * {factor})
+"""
+# Thresholds, since a short trial must notice state that has no effect yet.
+HIDDEN = {
+    "attribute": {"inputs": "x * (1 + (tick(self.ticks) > 8))"},
+    "class attribute": {"inputs": "x * (1 + (tick(self.calls) > 8))"},
+    "global in the model": {"inputs": "x * (1 + (tick() > 8))"},
+    "global in the loss": {"factor": "(1 + (tick() > 8))"},
+    "generator": {"factor": "rng.random()"},
+    "first batch": {"inputs": "x - vars(self).setdefault('mean', x.mean())"},
+    "module outside the model": {"inputs": "shared(x) + shared.running_mean"},
+}
+SAVED = {
+    "buffer": {"inputs": "x * (1 + (tick(self.kept) > 8))"},
+    "numpy's stream": {"factor": "np.random.beta(2, 2)"},
+    "cached activation": {"inputs": "setattr(self, 'last', self.layer(x)) or self.last"},
+    "lstm": {"build": "self.rnn = nn.LSTM(3, 3)", "inputs": "self.rnn(x)[0]"},
+    "parametrised": {"build": "nn.utils.parametrizations.weight_norm(self.layer)"},
+    "hook": {"build": "self.register_forward_hook(lambda *_: None)"},
+    "sparse": {"build": "self.graph = torch.eye(3).to_sparse()"},
+}
+
+
+def write_task(build="", inputs="x", factor="1"):
+    Path("task.py").write_text(TASK.format(build=build, inputs=inputs, factor=factor))
+
+
+@pytest.mark.parametrize("place", HIDDEN | SAVED)
+def test_a_study_in_turns_equals_an_unbroken_run(scheduler, place):
+    write_task(**(HIDDEN | SAVED)[place])
+    flags = "--task task.py:f --optimizer sgd --lr 0.1 --steps 12 --batch-size 8 --tests 1"
+    adlr(f"train {flags} --seed 1 --out alone")
+    output = adlr(
+        f"compare {flags} --seeds 2 --validation 0 --checkpoint-every 0 --out o {scheduler}"
+    )
+    assert results("o")["sgd_lr=0.1_seed=1"]["curves"] == results("alone")["alone"]["curves"]
+    assert ("no checkpoints" in output) == (place in HIDDEN)
+
+
+def test_a_checkpoint_holds_pythons_stream():
+    write_task(factor="random.random()")
+    assert "no checkpoints" not in adlr("train --task task.py:f --steps 2")
+
+
+def test_a_task_that_cannot_be_copied_is_explained():
+    write_task(build="lock.locked()")
+    Path("task.py").write_text(Path("task.py").read_text() + "lock = threading.Lock()\n")
+    assert "cannot pickle '_thread.lock'" in adlr("train --task task.py:f", status=2)
