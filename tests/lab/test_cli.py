@@ -94,6 +94,7 @@ def test_a_toml_file_gives_options_and_flags_win(scheduler):
         ("steps = 1.5", "--steps"),
         ("steps = [1]", "steps takes one value"),
         ("lr = []", "lr takes one value, or a list"),
+        ('out = ""', "out takes one value"),
         ("steps: 3", "line 1"),
     ],
 )

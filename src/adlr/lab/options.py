@@ -27,7 +27,7 @@ def read_config(context: typer.Context, path: Path | None) -> None:
     for key, value in settings.items():
         if (option := options.get(name := key.replace("-", "_"))) is None:
             raise InputError(f"{path}: {key} is none of {', '.join(map(str, options))}")
-        if value == [] or isinstance(value, dict if option.multiple else dict | list):
+        if value in ([], "") or isinstance(value, dict if option.multiple else dict | list):
             wanted = "one value, or a list of them" if option.multiple else "one value"
             raise InputError(f"{path}: {key} takes {wanted}")
         if name in PATHS and not (name == "data" and value in NAMED_DATA):
