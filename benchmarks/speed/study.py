@@ -27,9 +27,10 @@ def study(flags):
 
 
 def main(workers: bool = True, overhead: bool = True):
-    if workers:
-        one, two = (study(f"--seeds 8 --workers {count}")[0] for count in (1, 2))
-        print(f"120 runs: one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f}x", flush=True)
+    for seeds in (8, 24) * workers:
+        one, two = (study(f"--seeds {seeds} --workers {count}")[0] for count in (1, 2))
+        times = f"one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f}x"
+        print(f"{15 * seeds} runs: {times}", flush=True)
     for seeds in (100, 1_000) * overhead:
         cells = "--optimizer adlr:caffe --optimizer sgd --optimizer adam"
         whole, training, report = study(f"{cells} --steps 1 --seeds {seeds} --workers 2")

@@ -15,8 +15,10 @@ def main() -> None:
             f"The adlr command needs the lab extra ({', '.join(missing)} not found).\n"
             'In a clone of adlr, run: pip install ".[lab]"'
         )
+    from adlr.lab import garbage
     from adlr.lab.cli import app
 
+    garbage.search_seldom()
     app(prog_name="adlr")
 
 

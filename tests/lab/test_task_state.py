@@ -1,6 +1,7 @@
 """A task may keep state anywhere: no checkpoint and no other run changes its numbers."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from commandline import adlr, results
@@ -72,6 +73,15 @@ def test_a_study_in_turns_equals_an_unbroken_run(scheduler, place):
 def test_a_checkpoint_holds_pythons_stream():
     write_task(factor="random.random()")
     assert "no checkpoints" not in adlr("train --task task.py:f --steps 2")
+
+
+def test_a_turn_leaves_no_copy_of_the_task_behind(scheduler):
+    write_task(build="__import__('builtins').copies.append(__import__('weakref').ref(x))")
+    with mock.patch("builtins.copies", [], create=True) as copies:
+        flags = "--optimizer adlr --seeds 1 --steps 30 --checkpoint-every 0"
+        adlr(f"compare --task task.py:f {flags} {scheduler}")
+    alive = [copy() is not None for copy in copies[-29:]]
+    assert alive == [False] * 28 + [True]  # the class keeps the last
 
 
 def test_a_task_that_cannot_be_copied_is_explained():

@@ -11,6 +11,7 @@ import torch
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
 
+from adlr.lab import garbage
 from adlr.lab.errors import InputError
 from adlr.lab.task import Task
 
@@ -58,6 +59,7 @@ def connect(scheduler: str | None, workers: int) -> Iterator[Client]:
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
+        client.run(garbage.search_seldom)
         # Ctrl-C reaches every process of a terminal, and this one alone should answer it.
         client.run(_ignore_ctrl_c)
         yield client

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from distributed import get_worker
 
+from adlr.lab import garbage
 from adlr.lab.settings import Run
 from adlr.lab.store import Result
 from adlr.lab.task import Split, Task
@@ -26,13 +27,18 @@ class Stretch(NamedTuple):
 
 def take_turn(run: Run, task: Task, checkpoint: bytes | None, seconds: float) -> Stretch:
     with _ONE_AT_A_TIME:
-        trainer = Trainer(run, task, _device())
-        if checkpoint:
-            trainer.restore(checkpoint)
-        trainer.advance(seconds)
-        if trainer.finished:
-            return Stretch(run.setup.steps, trainer.result())
-        return Stretch(trainer.step_count, trainer.checkpoint())
+        stretch = _advance(Trainer(run, task, _device()), checkpoint, seconds)
+        garbage.collect()  # the turn's copy of a user's globals is a cycle, and may hold their data
+        return stretch
+
+
+def _advance(trainer: Trainer, checkpoint: bytes | None, seconds: float) -> Stretch:
+    if checkpoint:
+        trainer.restore(checkpoint)
+    trainer.advance(seconds)
+    if trainer.finished:
+        return Stretch(trainer.run.setup.steps, trainer.result())
+    return Stretch(trainer.step_count, trainer.checkpoint())
 
 
 def seconds_for(run: Run, task: Task) -> float:
