@@ -44,7 +44,8 @@ def load(source: str) -> tuple[Task, list[str]]:
     model = task.model()  # before the modules are listed, as this may import more
     if any(w.requires_grad for w in {*model.parameters()} & {*task.model().parameters()}):
         raise InputError("a Task's model must build a new module each time, to follow the seed")
-    task = OwnTask(**vars(task), untouched=_pickled(task, [module, *_modules_in(path.parent)]))
+    untouched = _pickled(task, [module, *_modules_in(path.parent)])
+    task = OwnTask(task.model, task.train, task.test, task.loss, task.validation, untouched)
     _require_sound(task)
     modules = [module, *_modules_in(path.parent)]
     code = [Path(str(own.__file__)).read_text("latin1") for own in modules]
