@@ -7,28 +7,29 @@ import torch
 import typer
 
 from benchmarks.quality import results, sensitivity, tables
-from benchmarks.quality.contenders import ABLATIONS, CONTENDERS, OURS, RIVALS, VARIANTS
+from benchmarks.quality.contenders import AUTO, CONTENDERS, OURS, VARIANTS
 from benchmarks.quality.protocol import Protocol
-from benchmarks.quality.workloads import DEVELOP, REPORT
-
-ON_DEVELOP = ["adlr-adamw", "adamw", "prodigy"]
+from benchmarks.quality.workloads import TIERS, WORKLOADS
 
 
 def main(
+    tier: Literal["real", "awkward", "small"] = "real",
     split: Literal["develop", "report"] = "report",
-    optimizer: Annotated[list[str] | None, typer.Option(help=", ".join(CONTENDERS))] = None,
+    workload: Annotated[list[str] | None, typer.Option(help="These, and not a tier.")] = None,
+    optimizer: Annotated[
+        list[str] | None, typer.Option(help=", ".join([AUTO, *CONTENDERS]))
+    ] = None,
     rerun_ours: Annotated[bool, typer.Option(help="After a change to adlr itself.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Plot loss against starting rate here.")] = None,
 ):
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    workloads = list(DEVELOP if split == "develop" else REPORT)
-    everyone = [*OURS, *RIVALS, *ABLATIONS, *VARIANTS]
-    names = optimizer or (ON_DEVELOP if split == "develop" else everyone)
+    workloads = workload or list(TIERS[tier][split])
+    names = optimizer or ["adamw", AUTO, "adlr-adamw"]
     if rerun_ours:
         results.forget(workloads, OURS | VARIANTS)
     protocol = Protocol()
-    scratch = [w for w in workloads if not (DEVELOP | REPORT)[w].pretrained]
+    scratch = [w for w in workloads if not WORKLOADS[w].pretrained]
     sections = {
         "Workloads": tables.settings(workloads),
         "Over tuned AdamW": tables.summary(protocol, workloads, [n for n in names if n != "adamw"]),
@@ -36,7 +37,7 @@ def main(
     if "adlr-muon-half" in names:
         sections["From scratch alone"] = tables.summary(protocol, scratch, ["adlr-muon-half"])
     for ours, reference in (("adlr-muon", "muon"), ("adlr-sgd", "sgd")):
-        if ours in names:
+        if {ours, reference} <= set(names):
             sections[f"Over tuned {reference}"] = tables.summary(
                 protocol, workloads, [ours], reference
             )

@@ -1,7 +1,7 @@
 """Every optimizer in the benchmark, and how its rate is chosen."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from transformers import get_linear_schedule_with_warmup
@@ -10,6 +10,7 @@ import adlr
 from adlr.optimizers import BETAS, EPS
 from benchmarks.quality import rivals
 from benchmarks.quality.training import Method
+from benchmarks.quality.workloads import WORKLOADS
 
 
 class Contender(NamedTuple):
@@ -20,20 +21,24 @@ class Contender(NamedTuple):
     loss_scale: float = 1.0
 
 
-def ours_sgd(rate, model, weights, steps, decay):
+def ours_sgd(rate, model, weights, length, decay):
     l2 = decay * rivals.L2_PER_DECAY
-    return Method([adlr.AdLR(weights, rate, weight_decay=l2, total_steps=steps).step])
+    return Method([adlr.AdLR(weights, rate, weight_decay=l2, total_steps=length.declared).step])
 
 
-def ours_adamw(rate, model, weights, steps, decay):
-    return Method([adlr.AdLRAdamW(weights, rate, weight_decay=decay, total_steps=steps).step])
+def ours_adamw(rate, model, weights, length, decay):
+    return Method(
+        [adlr.AdLRAdamW(weights, rate, weight_decay=decay, total_steps=length.declared).step]
+    )
 
 
-def ours_muon(rate, model, weights, steps, decay):
-    return Method([adlr.AdLRMuon(model, rate, weight_decay=decay, total_steps=steps).step])
+def ours_muon(rate, model, weights, length, decay):
+    return Method(
+        [adlr.AdLRMuon(model, rate, weight_decay=decay, total_steps=length.declared).step]
+    )
 
 
-def open_ended(rate, model, weights, steps, decay, average):
+def open_ended(rate, model, weights, length, decay, average):
     optimizer = adlr.AdLRAdamW(weights, rate, weight_decay=decay, average=average)
 
     def finish():
@@ -45,9 +50,11 @@ def open_ended(rate, model, weights, steps, decay, average):
     return Method([optimizer.step], finish, averages=True) if average else Method([optimizer.step])
 
 
-def scheduled(rate, model, weights, steps, decay, warm_up):
+def scheduled(rate, model, weights, length, decay, warm_up):
     optimizer = adlr.AdLRAdamW(weights, rate, weight_decay=decay)
-    schedule = get_linear_schedule_with_warmup(optimizer, round(warm_up * steps), steps)
+    schedule = get_linear_schedule_with_warmup(
+        optimizer, round(warm_up * length.taken), length.declared
+    )
     return Method([optimizer.step, schedule.step])
 
 
@@ -81,3 +88,13 @@ VARIANTS = {
     "adlr-adamw-loss-1e3": Contender(ours_adamw, 1e-3, loss_scale=1e3),
 }
 CONTENDERS = RIVALS | ABLATIONS | OURS | VARIANTS
+AUTO = "adlr-auto"  # no runs of its own: it stands for the class that `adlr.auto` chooses
+
+
+@cache
+def resolve(name, workload):
+    if name != AUTO:
+        return name
+    task = WORKLOADS[workload].task()
+    (chosen,) = {type(adlr.auto(model)) for model, _ in task.players or [(task.model, None)]}
+    return {adlr.AdLRAdamW: "adlr-adamw", adlr.AdLRMuon: "adlr-muon"}[chosen]

@@ -1,5 +1,6 @@
 """Pictures and text for the workloads, cut down so that a run takes seconds."""
 
+import ast
 import os
 import sysconfig
 from functools import cache
@@ -13,16 +14,21 @@ from adlr.lab.data import cifar10, idx
 
 STDLIB = Path(sysconfig.get_path("stdlib"))
 PACKAGES = ("asyncio", "email", "logging", "multiprocessing", "unittest", "xml")
+DOCUMENTED = (
+    *("asyncio/*", "email/*", "logging/*", "unittest/*", "importlib/*", "xml/*/*", "http/*"),
+    *("urllib/*", "multiprocessing/*", "tkinter/*", "_pydecimal", "tarfile", "turtle", "mailbox"),
+    *("inspect", "ipaddress"),
+)
 
 
 @cache
-def cifar():
+def cifar(shrink=2, held_out=4_000):
     """CIFAR-10 at 16 x 16, standardised: (train, held out), each (pixels, labels)."""
     path = os.environ.get("CIFAR10")
     pictures = cifar10.read(Path(path) if path else cifar10.download())
     return tuple(
-        ((F.avg_pool2d(pixels[:count].float(), 2) - 120) / 60, labels[:count])
-        for (pixels, labels), count in ((pictures.train, 50_000), (pictures.test, 4_000))
+        ((F.avg_pool2d(pixels[:count].float(), shrink) - 120) / 60, labels[:count])
+        for (pixels, labels), count in ((pictures.train, 50_000), (pictures.test, held_out))
     )
 
 
@@ -47,11 +53,33 @@ def source(pattern):
 
 @cache
 def text(kind):
-    """Python's standard library as "code", or its language reference as "prose"."""
+    """Python's standard library as "code", its reference as "prose", or WordNet's "glosses"."""
+    if kind == "glosses":
+        return ". ".join(gloss for gloss, _ in glosses())
     if kind == "code":
         return " ".join(source("[a-m]*.py").split())
     paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
     return " ".join(dict.fromkeys(paragraphs))  # topics repeat each other
+
+
+@cache
+def docstrings():
+    """Pairs of a docstring and the number of the standard module that it is from."""
+    kinds = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+    labels = {}
+    for label, pattern in enumerate(DOCUMENTED):
+        trees = (ast.parse(path.read_bytes()) for path in sorted(STDLIB.glob(f"{pattern}.py")))
+        nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, kinds))
+        labels |= dict.fromkeys(filter(None, map(ast.get_docstring, nodes)), label)
+    return list(labels.items())
+
+
+@cache
+def glosses():
+    """Pairs of a noun's definition and its category, of 26, from Princeton's WordNet 3.0."""
+    path = Path(os.environ.get("WORDNET", "/usr/share/wordnet"), "data.noun")
+    lines = [line for line in path.read_text().splitlines() if not line.startswith(" ")][::4]
+    return [(line.partition("|")[2].strip(), int(line.split()[1]) - 3) for line in lines]
 
 
 def split_rows(rows, held_out):

@@ -1,4 +1,4 @@
-"""Small networks that train from scratch."""
+"""Networks that train from scratch."""
 
 from itertools import pairwise
 
@@ -51,28 +51,66 @@ def residual_cnn(channels=3):
     )
 
 
+def resnet9():
+    """1.6 million weights."""
+
+    def halve(inputs, outputs):
+        return nn.Sequential(conv_norm(inputs, outputs), nn.MaxPool2d(2))
+
+    return nn.Sequential(
+        *(conv_norm(3, 32), halve(32, 64), Residual(conv_norm(64, 64), conv_norm(64, 64))),
+        *(halve(64, 128), halve(128, 256), Residual(conv_norm(256, 256), conv_norm(256, 256))),
+        *(nn.AdaptiveMaxPool2d(1), mlp(256, 10)),
+    ).to(memory_format=torch.channels_last)
+
+
+def wide_resnet():
+    """2.6 million weights, with each norm before its convolution."""
+
+    def layer(inputs, outputs, stride=1):
+        convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        return nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), convolution)
+
+    def block(width):
+        return Residual(layer(width, width), layer(width, width))
+
+    return nn.Sequential(
+        *(nn.Conv2d(3, 64, 3, padding=1), layer(64, 128, 2), block(128)),
+        *(layer(128, 256, 2), block(256), layer(256, 320, 2)),
+        *(nn.BatchNorm2d(320), nn.ReLU(), nn.AdaptiveAvgPool2d(1), mlp(320, 10)),
+    ).to(memory_format=torch.channels_last)
+
+
+def llama(width, depth, tokens):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": depth}
+    config = LlamaConfig(vocab_size=tokens, num_attention_heads=width // 64, **sizes)
+    return LlamaForCausalLM(config)
+
+
 class Block(nn.Module):
-    def __init__(self, width, causal):
+    def __init__(self, width, causal, heads, expansion):
         super().__init__()
-        self.causal = causal
+        self.causal, self.heads, inner = causal, heads, expansion * width
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.mix = nn.Linear(width, width)
         self.feed = Residual(
-            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+            nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width)
         )
 
     def forward(self, x):
-        q, k, v = self.qkv(x).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         return self.feed(x + self.mix(attended.transpose(1, 2).flatten(2)))
 
 
 class Transformer(nn.Module):
-    def __init__(self, embed, length, width, depth, outputs, causal):
+    def __init__(self, embed, length, width, depth, outputs, causal, heads=2, expansion=2):
         super().__init__()
         self.embed = embed
         self.pos = nn.Parameter(0.02 * torch.randn(length, width))
-        self.blocks = nn.Sequential(*(Block(width, causal) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(Block(width, causal, heads, expansion) for _ in range(depth)))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, outputs)
 
@@ -80,9 +118,9 @@ class Transformer(nn.Module):
         return self.head(self.norm(self.blocks(self.embed(x) + self.pos)))
 
 
-def gpt(length, width, depth, tied, tokens=128):
+def gpt(length, width, depth, tied, tokens=128, **block):
     """Tied, it starts as GPT-2 does; untied, with torch's default initial weights."""
-    model = Transformer(nn.Embedding(tokens, width), length, width, depth, tokens, causal=True)
+    model = Transformer(nn.Embedding(tokens, width), length, width, depth, tokens, True, **block)
     if tied:
         model.head.weight = model.embed.weight
         for weight in model.parameters():

@@ -1,4 +1,4 @@
-"""Real pretrained networks, with vocabularies cut to the tokens that a workload uses."""
+"""Real pretrained networks. The small ones have their vocabularies cut to a workload's tokens."""
 
 from copy import deepcopy
 from functools import cache
@@ -11,13 +11,15 @@ PYTHIA = "EleutherAI/pythia-14m"
 BERT_MASK = 103
 
 
-@cache
-def _load(kind, name):
+def load(kind, name, **options):
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32, **options)
+
+
+_load = cache(load)
 
 
 def _cut(model, vocabulary):

@@ -1,18 +1,37 @@
-"""Markdown tables of held-out loss, as ratios to tuned AdamW's on the same seed."""
+"""Markdown tables of held-out scores, against tuned AdamW's on the same seed."""
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-from benchmarks.quality.contenders import CONTENDERS
+from benchmarks.quality.contenders import AUTO, CONTENDERS
 from benchmarks.quality.protocol import SEEDS
 from benchmarks.quality.workloads import WORKLOADS
 
 
-def log_ratios(protocol, workloads, optimizer, reference="adamw"):
+def column(protocol, workloads, optimizer, field):
     """One row per workload, one column per seed."""
-    ours, theirs = ([protocol.losses(w, o) for w in workloads] for o in (optimizer, reference))
-    return np.log(np.divide(ours, theirs))
+    scores = [protocol.scores(workload, optimizer) for workload in workloads]
+    return np.array([[getattr(score, field) for score in row] for row in scores], float)
+
+
+def log_ratios(protocol, workloads, optimizer, reference="adamw"):
+    ours, theirs = (column(protocol, workloads, o, "loss") for o in (optimizer, reference))
+    return np.log(ours / theirs)
+
+
+def points_ahead(protocol, workloads, optimizer, reference="adamw"):
+    ours, theirs = (column(protocol, workloads, o, "accuracy") for o in (optimizer, reference))
+    return ours - theirs
+
+
+def is_wrecked(protocol, workload, seed, score):
+    """No better than its start, or with under half of the accuracy that tuned AdamW gains."""
+    start = protocol.untrained(workload, seed)
+    if WORKLOADS[workload].goal == "loss":
+        return score.loss >= start.loss
+    tuned = protocol.score(workload, "adamw", protocol.rate(workload, "adamw"), seed)
+    return score.accuracy < (start.accuracy + tuned.accuracy) / 2
 
 
 def with_interval(logs):
@@ -24,30 +43,38 @@ def with_interval(logs):
 
 
 def summary(protocol, workloads, optimizers, reference="adamw"):
-    rows = {}
-    for optimizer in optimizers:
-        logs = log_ratios(protocol, workloads, optimizer, reference)
-        worst = logs.mean(1).argmax()
-        failed = sum(
-            loss >= protocol.untrained(workload, seed)
+    """Each workload counts by what its grid was searched for."""
+    by_loss, by_accuracy = (
+        [w for w in workloads if WORKLOADS[w].goal == goal] for goal in ("loss", "accuracy")
+    )
+    rows = {optimizer: {} for optimizer in optimizers}
+    for optimizer, row in rows.items():
+        if by_loss:
+            logs = log_ratios(protocol, by_loss, optimizer, reference)
+            worst = logs.mean(1).argmax()
+            row["loss"] = with_interval(logs.mean(0))
+            row["worst loss"] = f"{np.exp(logs[worst].mean()):.3f} ({by_loss[worst]})"
+        if by_accuracy:
+            points = points_ahead(protocol, by_accuracy, optimizer, reference).mean(1)
+            row["accuracy"] = f"{points.mean():+.1f}"
+            row["worst accuracy"] = f"{points.min():+.1f} ({by_accuracy[points.argmin()]})"
+        row["wrecked runs"] = sum(
+            is_wrecked(protocol, workload, seed, score)
             for workload in workloads
-            for seed, loss in zip(SEEDS, protocol.losses(workload, optimizer), strict=True)
+            for seed, score in zip(SEEDS, protocol.scores(workload, optimizer), strict=True)
         )
-        rows[optimizer] = {
-            "mean": with_interval(logs.mean(0)),
-            "worst": f"{np.exp(logs[worst].mean()):.3f} ({workloads[worst]})",
-            "runs no better than their start": failed,
-        }
-    return pd.DataFrame(rows).T.to_markdown()
+    return pd.DataFrame(rows).T.to_markdown(disable_numparse=True)
 
 
 def by_workload(protocol, workloads, optimizers):
     def cell(workload, optimizer):
-        if optimizer == "adamw":
-            value = f"{np.mean(protocol.losses(workload, optimizer)):.4g}"
-        else:
+        loss, accuracy = (column(protocol, [workload], optimizer, f) for f in ("loss", "accuracy"))
+        value = f"{loss.mean():.4g}"
+        if optimizer != "adamw":
             value = with_interval(log_ratios(protocol, [workload], optimizer)[0])
-        tuned = CONTENDERS[optimizer].tuned
+        if np.isfinite(accuracy).all():
+            value += f", {accuracy.mean():.1f}%"
+        tuned = optimizer != AUTO and CONTENDERS[optimizer].tuned
         return f"{value} at {protocol.rate(workload, optimizer):.2g}" if tuned else value
 
     columns = {o: {w: cell(w, o) for w in workloads} for o in optimizers}

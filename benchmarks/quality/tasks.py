@@ -20,12 +20,25 @@ class Task(NamedTuple):
     loss: Callable  # (model, *batch) -> the mean loss
     train: tuple  # tensors with one row per example
     held_out: tuple
+    score: Callable | None = None  # (model, *batch) -> the loss and the accuracy
+    stream: Callable = lambda batches, steps: batches  # for runs in which something changes
+    players: tuple = ()  # (part of the model, its loss), where each has an optimizer of its own
+
+
+def predicting(model, predict, train, held_out):
+    """`predict` takes the model and a batch, and gives logits and their labels."""
+
+    def score(*arguments):
+        logits, labels = predict(*arguments)
+        return F.cross_entropy(logits, labels), 100 * logits.argmax(1).eq(labels).float().mean()
+
+    return Task(model, lambda *inputs: F.cross_entropy(*predict(*inputs)), train, held_out, score)
 
 
 def classify(model, splits, examples=None):
     train, held_out = splits
     train = tuple(column[:examples] for column in train)
-    return Task(model, lambda model, x, y: F.cross_entropy(model(x), y), train, held_out)
+    return predicting(model, lambda model, x, y: (model(x), y), train, held_out)
 
 
 def regress(model, train, held_out):
@@ -69,12 +82,11 @@ def fit_picture():
 
 
 def next_token(model, train, held_out):
-    def loss(model, tokens):
+    def predict(model, tokens):
         output = model(tokens[:, :-1])
-        logits = getattr(output, "logits", output)
-        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        return getattr(output, "logits", output).flatten(0, 1), tokens[:, 1:].flatten()
 
-    return Task(model, loss, (train,), (held_out,))
+    return predicting(model, predict, (train,), (held_out,))
 
 
 def next_character(model, kind, length):

@@ -1,9 +1,13 @@
-"""The workloads. Constants are chosen on DEVELOP alone; one that shapes them moves there."""
+"""The workloads, in three tiers. Constants are chosen on the development halves alone."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.quality import data, networks, tasks
+from torch import nn
+
+from benchmarks.quality import awkward_tasks as awkward
+from benchmarks.quality import data, networks, ppo, tasks
+from benchmarks.quality import real_tasks as real
 
 
 class Workload(NamedTuple):
@@ -13,13 +17,16 @@ class Workload(NamedTuple):
     weight_decay: float = 0.0
     clip: float | None = None
     pretrained: bool = False
+    real_size: bool = False  # runs under bfloat16 autocast
+    declared: int | None = None  # the length that optimizers are told, if the run stops earlier
+    goal: str = "loss"  # or "accuracy": what a rival's grid picks its rate by
 
 
 def fine_tuning(task, batch):
     return Workload(task, 200, batch, clip=1.0, pretrained=True)
 
 
-DEVELOP = {
+SMALL_DEVELOP = {
     "cnn": Workload(lambda: tasks.classify(networks.plain_cnn(), data.cifar()), 1_000, 32),
     "norm-cnn-short": Workload(
         lambda: tasks.classify(networks.norm_cnn(), data.fashion()), 250, 64, 0.05
@@ -64,7 +71,7 @@ DEVELOP = {
     "pythia-lora": fine_tuning(lambda: tasks.tune_pythia("code", lora=True), 4),
 }
 
-REPORT = {
+SMALL_REPORT = {
     "cnn-batch-256": Workload(
         lambda: tasks.classify(networks.pooled_cnn(), data.fashion()), 300, 256
     ),
@@ -95,4 +102,124 @@ REPORT = {
     "pythia-lora-prose": fine_tuning(lambda: tasks.tune_pythia("prose", lora=True), 4),
 }
 
-WORKLOADS = DEVELOP | REPORT
+
+def classifier(task, steps, declared=None):
+    return Workload(task, steps, 16, 0.01, 1.0, True, True, declared, "accuracy")
+
+
+def language_model(task, steps=100, declared=None):
+    return Workload(task, steps, 4, 0.01, 1.0, True, True, declared)
+
+
+def from_scratch(task, steps, batch, declared=None):
+    return Workload(task, steps, batch, 0.1, 1.0, False, True, declared)
+
+
+REAL_DEVELOP = {
+    "minilm-1-epoch": classifier(lambda: real.label_texts(real.MINILM, data.docstrings), 120),
+    "minilm-4-epochs": classifier(
+        lambda: real.label_texts(real.MINILM, data.docstrings, 1_200), 300
+    ),
+    "minilm-of-100000": classifier(
+        lambda: real.label_texts(real.MINILM, data.docstrings), 300, 100_000
+    ),
+    "e5-1-epoch": classifier(lambda: real.label_texts(real.E5, data.docstrings), 120),
+    "e5-lora": classifier(lambda: real.label_texts(real.E5, data.docstrings, lora=True), 150),
+    "minilm12-lora": classifier(
+        lambda: real.label_texts(real.MINILM12, data.docstrings, lora=True), 150
+    ),
+    "distilbert-of-5000": classifier(
+        lambda: real.label_texts(real.DISTILBERT, data.docstrings), 200, 5_000
+    ),
+    "resnet50-1-epoch": classifier(lambda: real.label_pictures(real.RESNET), 150),
+    "dino-1-epoch": classifier(lambda: real.label_pictures(real.DINO), 150),
+    "dino-lora": classifier(lambda: real.label_pictures(real.DINO, lora=True), 150),
+    "distilgpt2-1-epoch": language_model(lambda: real.continue_texts(real.DISTILGPT2, "code")),
+    "distilgpt2-4-epochs": language_model(
+        lambda: real.continue_texts(real.DISTILGPT2, "prose", 100)
+    ),
+    "distilgpt2-lora": language_model(
+        lambda: real.continue_texts(real.DISTILGPT2, "code", lora=True)
+    ),
+    "distilgpt2-lora-4-epochs": language_model(
+        lambda: real.continue_texts(real.DISTILGPT2, "prose", 100, lora=True)
+    ),
+    "gpt2-4-epochs": language_model(lambda: real.continue_texts(real.GPT2, "code", 100)),
+    "gpt-256": from_scratch(lambda: real.wide_gpt(256, 4, tied=True), 600, 16),
+    "gpt-256-long": from_scratch(lambda: real.wide_gpt(256, 4, tied=True), 2_000, 32),
+    "gpt-512": from_scratch(lambda: real.wide_gpt(512, 3, tied=False), 300, 16),
+    "encoder-256": from_scratch(real.wide_encoder, 500, 32),
+    "resnet9": from_scratch(lambda: tasks.classify(networks.resnet9(), data.cifar()), 600, 64),
+}
+
+REAL_REPORT = {
+    "roberta-1-epoch": classifier(lambda: real.label_texts(real.ROBERTA, data.glosses), 150),
+    "roberta-lora": classifier(
+        lambda: real.label_texts(real.ROBERTA, data.glosses, lora=True), 150
+    ),
+    "mpnet-3-epochs": classifier(lambda: real.label_texts(real.MPNET, data.glosses, 800), 150),
+    "mpnet-of-5000": classifier(lambda: real.label_texts(real.MPNET, data.glosses), 200, 5_000),
+    "vit-base-1-epoch": classifier(lambda: real.label_pictures(real.VIT), 100),
+    "vit-base-lora": classifier(lambda: real.label_pictures(real.VIT, lora=True), 100),
+    "smollm-1-epoch": language_model(lambda: real.continue_texts(real.SMOLLM, "glosses")),
+    "smollm-4-epochs": language_model(lambda: real.continue_texts(real.SMOLLM, "glosses", 100)),
+    "smollm-lora": language_model(lambda: real.continue_texts(real.SMOLLM, "glosses", lora=True)),
+    "t5-4-epochs": language_model(lambda: real.finish_texts(real.T5, "glosses", 100)),
+    "t5-of-100000": language_model(lambda: real.finish_texts(real.T5, "glosses"), 200, 100_000),
+    "llama-256": from_scratch(lambda: real.wide_llama(256, 4), 600, 16),
+    "llama-512": from_scratch(lambda: real.wide_llama(512, 4), 300, 16),
+    "wide-resnet": from_scratch(
+        lambda: tasks.classify(networks.wide_resnet(), data.cifar()), 600, 64
+    ),
+}
+
+
+def by_accuracy(task, steps, batch, **settings):
+    return Workload(task, steps, batch, goal="accuracy", **settings)
+
+
+AWKWARD_DEVELOP = {
+    "ppo": by_accuracy(lambda: ppo.balance(64, 0.5, orthogonal=False), 960, None, clip=0.5),
+    "shuffled-pixels": by_accuracy(awkward.shuffled_pixels, 4_000, 32),
+    "unfreezing-tiny": by_accuracy(
+        lambda: awkward.unfreezing(tasks.name_package(None), "head"), 900, 16, pretrained=True
+    ),
+    "unfreezing-minilm": classifier(
+        lambda: awkward.unfreezing(real.label_texts(real.MINILM, data.docstrings), "classifier"),
+        300,
+    ),
+    "fitted-digits": by_accuracy(awkward.fitted_digits, 2_000, None, weight_decay=0.01),
+    "plateau": Workload(lambda: awkward.product(2, nn.Tanh), 300, 32),
+    "large-table": by_accuracy(
+        lambda: tasks.classify(awkward.WithCategory(196, 64, 64, 64, 10), data.fashion()), 1_000, 64
+    ),
+    "gan": Workload(awkward.mlp_gan, 3_000, 64),
+}
+
+AWKWARD_REPORT = {
+    "ppo-long-pole": by_accuracy(
+        lambda: ppo.balance(128, 1.0, orthogonal=True), 960, None, clip=0.5
+    ),
+    "turned-pictures": by_accuracy(awkward.turned_pictures, 3_000, 32),
+    "unfreezing-mpnet": classifier(
+        lambda: awkward.unfreezing(real.label_texts(real.MPNET, data.glosses), "classifier"), 250
+    ),
+    "fitted-pictures": by_accuracy(awkward.fitted_pictures, 2_000, 100, weight_decay=0.01),
+    "plateau-of-three": Workload(lambda: awkward.product(3, nn.SiLU), 600, 32),
+    "large-table-cifar": by_accuracy(
+        lambda: tasks.classify(awkward.WithCategory(768, 128, 64, 10), data.cifar()), 1_500, 64
+    ),
+    "conv-gan": Workload(awkward.conv_gan, 2_000, 32),
+}
+
+TIERS = {
+    "real": {"develop": REAL_DEVELOP, "report": REAL_REPORT},
+    "awkward": {"develop": AWKWARD_DEVELOP, "report": AWKWARD_REPORT},
+    "small": {"develop": SMALL_DEVELOP, "report": SMALL_REPORT},
+}
+WORKLOADS = {
+    name: workload
+    for tier in TIERS.values()
+    for half in tier.values()
+    for name, workload in half.items()
+}
