@@ -86,11 +86,5 @@ def through_file(content):
 
 def assert_same_state(a, b):
     """For two `state_dict`s, bit for bit."""
-
-    def split(state):
-        ledger = dict(state["param_groups"][0]["adlr"])
-        return [state["state"], ledger.pop("clock"), ledger.pop("numbers")], ledger
-
-    (tensors_a, rest_a), (tensors_b, rest_b) = split(a), split(b)
-    torch.testing.assert_close(tensors_a, tensors_b, rtol=0, atol=0)
-    assert rest_a == rest_b
+    torch.testing.assert_close(a["state"], b["state"], rtol=0, atol=0)
+    assert a["param_groups"][0]["adlr"] == b["param_groups"][0]["adlr"]

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from harness import KINDS, batch, flat, loss_on, network
+from harness import DRIFT_KINDS, KINDS, batch, flat, loss_on, network, train
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -89,6 +89,8 @@ def fsdp1(kind, use_orig_params=False, **options):
         model(), device_id=torch.device("cpu"), use_orig_params=use_orig_params
     )
     options.setdefault("shard_group", net.process_group)
+    if kind in DRIFT_KINDS:
+        options.setdefault("pretrained", False)
     return run(net, KINDS[kind](net.parameters(), **OPTIONS, **options))
 
 
@@ -109,11 +111,44 @@ def zero(kind):
     return second | {"rates": first["rates"] + second["rates"]}
 
 
+def zero_unfrozen(kind):
+    """One tensor, so that only one rank sees a newcomer."""
+    net = model()
+    ours = partial(KINDS[kind], shard_group=dist.group.WORLD, **OPTIONS)
+    optimizer = ZeroRedundancyOptimizer(net.parameters(), ours)
+    rates = train_and_unfreeze(net, optimizer)
+    return {"rates": rates, "weights": flat(net)}
+
+
+def train_and_unfreeze(net, optimizer):
+    net[0].weight.requires_grad_(False)
+    rates = train(net, optimizer, MIDWAY)
+    net[0].weight.requires_grad_(True)
+    return rates + train(net, optimizer, range(MIDWAY, STEPS))
+
+
+def fsdp1_sampled(kind):
+    """The rates before and after a full checkpoint, which cannot hold a sample."""
+    fsdp = FullyShardedDataParallel
+    net = fsdp(model(), device_id=torch.device("cpu"))
+    options = {"shard_group": net.process_group, "pretrained": False, **OPTIONS}
+    with mock.patch("adlr.base.LARGE", 0):
+        optimizer = KINDS[kind](net.parameters(), **options)
+        before = run(net, optimizer, range(MIDWAY))["rates"]
+        saved = fsdp.full_optim_state_dict(net, optimizer, rank0_only=False)
+        optimizer = KINDS[kind](net.parameters(), **options)
+        optimizer.load_state_dict(fsdp.optim_state_dict_to_load(net, optimizer, saved))
+        return {"rates": (before[-1], run(net, optimizer, [MIDWAY])["rates"][0])}
+
+
 SCENARIOS = {
     **{f.__name__: f for f in (ddp, fsdp2, fsdp2_sampled, fsdp2_resumed, fsdp2_nan_on_one_rank)},
     "zero": zero,
     "fsdp1": fsdp1,
     "fsdp1_original": partial(fsdp1, use_orig_params=True),
+    "fsdp1_unknown": partial(fsdp1, pretrained=None),
+    "zero_unfrozen": zero_unfrozen,
+    "fsdp1_sampled": fsdp1_sampled,
     "fsdp1_no_group": partial(fsdp1, shard_group=None),
     "fsdp1_original_no_group": partial(fsdp1, use_orig_params=True, shard_group=None),
 }

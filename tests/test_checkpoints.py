@@ -1,3 +1,4 @@
+import json
 import pickle
 import subprocess
 import sys
@@ -7,7 +8,18 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import KINDS, assert_same_state, flat, network, setup, through_file, train, trained
+from harness import (
+    DRIFT_KINDS,
+    KINDS,
+    assert_same_state,
+    flat,
+    network,
+    setup,
+    through_file,
+    train,
+    trained,
+)
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import adlr
@@ -101,8 +113,8 @@ def foreign_states(kind):
         train(model, optimizer, 3)
         yield optimizer.state_dict(), "another model"
     future = trained(kind, 3)[1].state_dict()
-    future["param_groups"][0]["adlr"]["format"] = 2
-    yield future, "format 2.*upgrade"
+    future["param_groups"][0]["adlr"]["format"] = 3
+    yield future, "format 3.*upgrade"
 
 
 def test_a_foreign_state_is_refused_and_changes_nothing(kind):
@@ -120,9 +132,42 @@ def test_format_1_loads_whole_and_trains_on(kind):
     model, optimizer = setup(kind, seed=1)
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
-    assert_same_state(optimizer.state_dict(), saved["optimizer"])
-    assert adlr.diagnostics(optimizer) == saved["diagnostics"]
-    assert train(model, optimizer, range(30, 34)) == pytest.approx(saved["next_rates"], rel=1e-3)
+    assert adlr.diagnostics(optimizer).items() >= saved["diagnostics"].items()
+    migrated = through_file(optimizer.state_dict())
+    for key, old in saved["optimizer"]["state"].items():
+        kept = {name: tensor for name, tensor in old.items() if name != "anchor"}
+        torch.testing.assert_close(
+            {k: migrated["state"][key][k] for k in kept}, kept, rtol=0, atol=0
+        )
+    optimizer.load_state_dict(migrated)
+    rates = train(model, optimizer, range(30, 100))
+    if kind in DRIFT_KINDS:  # the same rate, one step further into the annealing
+        assert rates[0] == pytest.approx(saved["diagnostics"]["lr"] * 70 / 71)
+        assert rates[1:4] == pytest.approx(saved["next_rates"][1:], rel=0.3)
+        assert rates[-1] < 0.05 * rates[0]
+    else:
+        assert rates[:4] == pytest.approx(saved["next_rates"], rel=1e-3)
+    assert "after step 100 of 100" in adlr.explain(optimizer)
+
+
+def test_format_1_that_is_put_in_place_as_zero_does_it(kind):
+    saved = torch.load(RELEASED, weights_only=True)[kind]
+    model, optimizer = setup(kind)
+    model.load_state_dict(saved["model"])
+    old = deepcopy(saved["optimizer"])
+    optimizer.param_groups[0].update(old["param_groups"][0], params=list(model.parameters()))
+    optimizer.state.update(zip(model.parameters(), old["state"].values(), strict=True))
+    train(model, optimizer, range(30, END))
+    assert flat(model).equal(resume(kind, saved, 30))
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_shared_numbers_are_saved_by_name_as_plain_numbers(kind, on_host, monkeypatch):
+    monkeypatch.setattr("adlr.engine.can_read", lambda device: on_host)
+    groups = trained(kind, 5)[1].state_dict()["param_groups"]
+    shared = json.loads(json.dumps(groups[0]["adlr"]))
+    assert shared == groups[0]["adlr"]
+    assert (shared["format"], shared["numbers"]["clock"]["step"]) == (2, 5)
 
 
 def test_hooks_run_around_loading(kind):
@@ -132,3 +177,19 @@ def test_hooks_run_around_loading(kind):
     optimizer.register_load_state_dict_post_hook(lambda loaded: seen.append(len(loaded.state)))
     optimizer.load_state_dict({"inner": saved})
     assert seen == [6]
+
+
+def test_format_1_in_a_distributed_checkpoint(kind, tmp_path):
+    saved = torch.load(RELEASED, weights_only=True)[kind]
+    names, old = list(saved["model"]), saved["optimizer"]
+    by_name = {
+        "state": {names[key]: state for key, state in old["state"].items()},
+        "param_groups": [old["param_groups"][0] | {"params": names}],
+    }
+    dcp.save({"m": saved["model"], "o": by_name}, checkpoint_id=tmp_path / "old")
+    dcp_to_torch_save(tmp_path / "old", tmp_path / "old.pt")
+    loaded = torch.load(tmp_path / "old.pt", weights_only=True)
+    model, optimizer = setup(kind, seed=1)
+    set_state_dict(model, optimizer, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+    train(model, optimizer, range(30, END))
+    assert flat(model).equal(resume(kind, saved, 30))

@@ -46,3 +46,27 @@ def test_a_scheduler_on_a_tensor_lr_does_not_recompile(kind):
 
 def test_inductor():
     compiled_run("adamw", "inductor", 60)
+
+
+def test_weights_that_are_unfrozen_under_a_compiled_step():
+    def run(wrap):
+        model, optimizer = setup("adamw", torch.float64, total_steps=40)
+        step = wrap(optimizer.step)
+        for index in range(20):
+            model[0].requires_grad_(index >= 10)
+            backward(model, index)
+            step()
+        return flat(model)
+
+    torch.compiler.reset()
+    compiled = run(lambda step: torch.compile(step, backend="eager", fullgraph=True))
+    torch.testing.assert_close(compiled, run(lambda step: step))
+
+
+def test_a_compiled_step_is_not_skipped_for_ever_in_silence():
+    torch.compiler.reset()
+    model, optimizer = setup("adamw")
+    step = torch.compile(optimizer.step, backend="aot_eager", fullgraph=True)
+    backward(model, 0, torch.nan)
+    with pytest.raises(RuntimeError, match="stay NaN"):
+        [step() for _ in range(100)]

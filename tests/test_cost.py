@@ -45,7 +45,8 @@ def reads_in_a_step(optimizer):
 
 
 def state_size(optimizer):
-    return sum(tensor.numel() for tensor in tree_leaves(optimizer.state_dict()["state"]))
+    values = tree_leaves(optimizer.state_dict()["state"])
+    return sum(torch.as_tensor(value).numel() for value in values)
 
 
 def test_host_reads_do_not_grow_with_the_tensors(kind):
@@ -54,7 +55,7 @@ def test_host_reads_do_not_grow_with_the_tensors(kind):
 
 
 def test_the_path_for_cuda_reads_nothing(kind, monkeypatch):
-    monkeypatch.setattr("adlr.engine._can_read", lambda device: False)
+    monkeypatch.setattr("adlr.engine.can_read", lambda device: False)
     assert reads_in_a_step(stepped(kind, 10, (2, 3))) == 0
 
 

@@ -7,7 +7,9 @@ import sys
 import pytest
 import ranks
 import torch
-from harness import KINDS, flat, train
+from harness import KINDS, backward, flat, train
+
+import adlr
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +26,26 @@ def seen(tmp_path_factory):
     return lambda *key: [results[key] for results in both]
 
 
+def run_whole(model, kind):
+    return train(model, KINDS[kind](model.parameters(), **ranks.OPTIONS), ranks.STEPS)
+
+
+def run_flattened(model, kind):
+    """FSDP1 shows the optimizer no shapes, so one process is shown none either."""
+    vector, rates = flat(model), []
+    optimizer = KINDS[kind]([vector], **ranks.OPTIONS)
+    for step in range(ranks.STEPS):
+        torch.nn.utils.vector_to_parameters(vector, model.parameters())
+        backward(model, step)
+        vector.grad = flat(weight.grad for weight in model.parameters())
+        optimizer.step()
+        rates.append(adlr.current_lr(optimizer))
+    return rates
+
+
 def assert_equals_one_process(both, kind, flattened=False):
     model = ranks.model()
-    rates = train(model, KINDS[kind](model.parameters(), **ranks.OPTIONS), ranks.STEPS)
+    rates = (run_flattened if flattened else run_whole)(model, kind)
     assert both[0]["rates"] == both[1]["rates"]
     assert both[0]["rates"] == pytest.approx(rates, rel=1e-3 if flattened else 1e-6)
     if not flattened:  # FSDP1 pads its shards with zeros, which count as weights
@@ -71,3 +90,20 @@ def test_one_small_collective_at_most(seen, scenario, count, kind):
     for sizes in seen(scenario, kind)[0]["collectives"]:
         assert len(sizes) == count
         assert sum(sizes) < 200
+
+
+def test_fsdp1_must_be_told_whether_the_weights_are_trained(seen):
+    assert all("pass pretrained=" in rank["error"] for rank in seen("fsdp1_unknown", "adamw"))
+
+
+def test_fsdp1_resumes_a_large_model_at_its_rate(seen):
+    before, after = seen("fsdp1_sampled", "adamw")[0]["rates"]
+    assert after == pytest.approx(before, rel=0.1)
+
+
+def test_weights_that_are_unfrozen_on_one_rank_alone(seen, kind):
+    model = ranks.model()
+    rates = ranks.train_and_unfreeze(model, KINDS[kind](model.parameters(), **ranks.OPTIONS))
+    for rank in seen("zero_unfrozen", kind):
+        assert rank["rates"] == pytest.approx(rates, rel=1e-6)
+        torch.testing.assert_close(rank["weights"], flat(model))

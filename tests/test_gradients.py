@@ -4,7 +4,18 @@ from copy import deepcopy
 
 import pytest
 import torch
-from harness import assert_same_state, backward, batch, flat, loss_on, setup, train, trained
+from harness import (
+    KINDS,
+    assert_same_state,
+    backward,
+    batch,
+    flat,
+    loss_on,
+    network,
+    setup,
+    train,
+    trained,
+)
 
 import adlr
 
@@ -13,7 +24,7 @@ import adlr
 def arithmetic(request, monkeypatch):
     """CUDA never branches on a value, but masks. That path runs on the CPU too."""
     if request.param == "tensors":
-        monkeypatch.setattr("adlr.engine._can_read", lambda device: False)
+        monkeypatch.setattr("adlr.engine.can_read", lambda device: False)
 
 
 @pytest.mark.usefixtures("arithmetic")
@@ -59,7 +70,7 @@ def test_a_step_without_gradients_changes_nothing(kind, when, set_to_none):
 def test_tensor_arithmetic_equals_float_arithmetic(kind, monkeypatch):
     options = {"dtype": torch.float64, "weight_decay": 0.1, "total_steps": 120}
     expected, _ = trained(kind, 120, **options)
-    monkeypatch.setattr("adlr.engine._can_read", lambda device: False)
+    monkeypatch.setattr("adlr.engine.can_read", lambda device: False)
     torch.testing.assert_close(flat(trained(kind, 120, **options)[0]), flat(expected))
 
 
@@ -111,3 +122,33 @@ def test_the_reported_rate_is_the_applied_one(kind):
         unit = bias.grad.sign() if "betas" in options else bias.grad
         assert type(rate) is float
         torch.testing.assert_close(before - bias.detach(), rate * unit, rtol=1e-5, atol=1e-14)
+
+
+@pytest.mark.usefixtures("arithmetic")
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [
+        (lambda model: model, "2.weight"),
+        (lambda model: model.named_parameters(), "2.weight"),
+        (lambda model: model.parameters(), r"parameter 2 of group 0 \(shape \(9, 15\)\)"),
+    ],
+)
+def test_gradients_that_stay_non_finite_raise_and_lose_nothing(kind, given, name):
+    model = network()
+    optimizer = KINDS[kind](given(model))
+    train(model, optimizer, 3)
+    before = flat(model)
+    model[2].weight.grad[0, 0] = torch.nan
+    with pytest.raises(RuntimeError, match=f"in a row .* that of {name}"):
+        [optimizer.step() for _ in range(100)]
+    assert flat(model).equal(before)
+    train(model, optimizer, [3])
+    assert not flat(model).equal(before)
+
+
+def test_skips_with_good_steps_between_them_raise_nothing(kind):
+    model, optimizer = setup(kind)
+    for step in range(100):
+        backward(model, step, 1.0 if step % 10 == 0 else torch.nan)
+        optimizer.step()
+    assert adlr.diagnostics(optimizer)["skipped"] == 90

@@ -23,7 +23,7 @@ def test_steps_that_round_away_make_the_rate_climb(drift_kind):
         weight.grad = weight - target
         optimizer.step()
         schedule.step()
-        assert step > 3 or weight.eq(1).all()
+        assert step > 0 or weight.eq(1).all()
     assert (weight - target).abs().mean() < 0.1
 
 

@@ -86,5 +86,5 @@ def test_layouts_do_not_matter(kind, specs, large):
 @given(kinds, tensors([torch.float64]))
 def test_tensor_arithmetic_equals_float_arithmetic(kind, specs):
     expected = run(kind, specs)[0]
-    with mock.patch("adlr.engine._can_read", return_value=False):
+    with mock.patch("adlr.engine.can_read", return_value=False):
         torch.testing.assert_close(run(kind, specs)[0], expected)

@@ -16,13 +16,15 @@ def arrays(tensors):
     return [tensor.detach().numpy().copy() for tensor in tensors]
 
 
-def follow(model, optimizer, twin, steps=STEPS, sign=lambda step: 1):
+def follow(model, optimizer, twin, steps=STEPS, sign=lambda step: 1, scheduler=None):
     for step in range(steps):
         backward(model, step, sign(step))
         twin.step(arrays(weight.grad for weight in model.parameters()))
         optimizer.step()
         np.testing.assert_allclose(flat(model), rules.joined(twin.weights), rtol=1e-8, atol=1e-10)
         assert adlr.current_lr(optimizer) == pytest.approx(twin.rate, rel=1e-8)
+        if scheduler:
+            scheduler.step()
 
 
 @pytest.mark.parametrize("product", ["cosine", "raw"])
@@ -75,14 +77,17 @@ def test_caffe_falls_back_and_keeps_its_sum():
     assert twin.rate > 1e-5
 
 
-def drift_twin(kind, model, weight_decay, total_steps, stride=1):
+def drift_twin(
+    kind, model, weight_decay, total_steps, stride=1, trained=False, lr=None, shares=None
+):
     def direction(weight):
         if kind == "muon" and weight.ndim > 1 and len(weight) > 1:
             return directions.Muon()
         return directions.Sgd() if kind == "sgd" else directions.Adam()
 
     weights = arrays(model.parameters())
-    return Drift(weights, list(map(direction, weights)), weight_decay, total_steps, stride)
+    settings = weight_decay, total_steps, stride, trained, lr or (lambda t: 1), shares or [1] * 6
+    return Drift(weights, list(map(direction, weights)), *settings)
 
 
 @pytest.mark.parametrize("total_steps", [None, STEPS])
@@ -97,5 +102,25 @@ def test_drift(drift_kind, weight_decay, total_steps):
 def test_drift_on_a_sample(drift_kind, monkeypatch):
     monkeypatch.setattr("adlr.base.LARGE", 0)
     model = network(dtype=torch.float64, width=40)
-    twin = drift_twin(drift_kind, model, 0.0, 500, stride=17)
+    twin = drift_twin(drift_kind, model, 0.0, 500, stride=37)
     follow(model, KINDS[drift_kind](model.parameters(), total_steps=500), twin, 500)
+
+
+SCHEDULES = {
+    "warm-up": lambda t: min(1, (t + 1) / 120),
+    "warm-up and decay": lambda t: min((t + 1) / 20, (STEPS - t) / (STEPS - 19)),
+    "one step down": lambda t: 1 if t < 90 else 0.3,
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("total_steps", [None, STEPS])
+@pytest.mark.parametrize("trained", [False, True])
+def test_drift_with_a_scheduler_and_groups(drift_kind, schedule, total_steps, trained):
+    model, lr = network(dtype=torch.float64), SCHEDULES[schedule]
+    shares = [0.3, 0.3, 1, 1, 0.5, 0.5]
+    twin = drift_twin(drift_kind, model, 0.01, total_steps, 1, trained, lr, shares)
+    groups = [{"params": [w], "lr": s} for w, s in zip(model.parameters(), shares, strict=True)]
+    options = {"weight_decay": 0.01, "total_steps": total_steps, "pretrained": trained}
+    optimizer = KINDS[drift_kind](groups, **options)
+    follow(model, optimizer, twin, scheduler=torch.optim.lr_scheduler.LambdaLR(optimizer, lr))

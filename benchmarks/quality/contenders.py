@@ -1,6 +1,7 @@
 """Every optimizer in the benchmark, and how its rate is chosen."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from transformers import get_linear_schedule_with_warmup
 import adlr
 from adlr.optimizers import BETAS, EPS
 from benchmarks.quality import rivals
+from benchmarks.quality.ablations import WITHOUT
 from benchmarks.quality.training import Method
 from benchmarks.quality.workloads import WORKLOADS
 
@@ -19,6 +21,7 @@ class Contender(NamedTuple):
     tuned: bool = False
     length: float = 1.0  # of the workload's steps
     loss_scale: float = 1.0
+    patch: Callable = nullcontext
 
 
 def ours_sgd(rate, model, weights, length, decay):
@@ -86,6 +89,7 @@ VARIANTS = {
     "adlr-adamw-warm-linear": Contender(partial(scheduled, warm_up=0.1), 1e-3),
     "adlr-adamw-loss-1e-3": Contender(ours_adamw, 1e-3, loss_scale=1e-3),
     "adlr-adamw-loss-1e3": Contender(ours_adamw, 1e-3, loss_scale=1e3),
+    **{f"without-{name}": Contender(ours_adamw, 1e-3, patch=p) for name, p in WITHOUT.items()},
 }
 CONTENDERS = RIVALS | ABLATIONS | OURS | VARIANTS
 AUTO = "adlr-auto"  # no runs of its own: it stands for the class that `adlr.auto` chooses

@@ -24,7 +24,8 @@ class Protocol:
         job, contender = WORKLOADS[workload], CONTENDERS[optimizer]
         steps = round(job.steps * contender.length)
         run = partial(train, job, partial(contender.build, rate), seed, steps, contender.loss_scale)
-        return results.cached(self.known, (workload, optimizer, rate, seed), run)
+        with contender.patch():
+            return results.cached(self.known, (workload, optimizer, rate, seed), run)
 
     def untrained(self, workload, seed=SEARCH_SEED):
         def evaluate():

@@ -128,6 +128,9 @@ REAL_DEVELOP = {
     "minilm12-lora": classifier(
         lambda: real.label_texts(real.MINILM12, data.docstrings, lora=True), 150
     ),
+    "roberta-lora": classifier(
+        lambda: real.label_texts(real.ROBERTA, data.glosses, lora=True), 150
+    ),
     "distilbert-of-5000": classifier(
         lambda: real.label_texts(real.DISTILBERT, data.docstrings), 200, 5_000
     ),
@@ -154,9 +157,6 @@ REAL_DEVELOP = {
 
 REAL_REPORT = {
     "roberta-1-epoch": classifier(lambda: real.label_texts(real.ROBERTA, data.glosses), 150),
-    "roberta-lora": classifier(
-        lambda: real.label_texts(real.ROBERTA, data.glosses, lora=True), 150
-    ),
     "mpnet-3-epochs": classifier(lambda: real.label_texts(real.MPNET, data.glosses, 800), 150),
     "mpnet-of-5000": classifier(lambda: real.label_texts(real.MPNET, data.glosses), 200, 5_000),
     "vit-base-1-epoch": classifier(lambda: real.label_pictures(real.VIT), 100),

@@ -4,19 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from adlr.control import averaged, current_lr, diagnostics, set_adapting
+    from adlr.choice import auto
+    from adlr.control import averaged, current_lr, diagnostics, explain, set_adapting
     from adlr.optimizers import AdLR, AdLRAdamW, AdLRMuon
 
-__version__ = "0.1.0"
-__all__ = ["AdLR", "AdLRAdamW", "AdLRMuon", "averaged", "current_lr", "diagnostics", "set_adapting"]
+__version__ = "0.2.0"
+__all__ = [
+    "AdLR",
+    "AdLRAdamW",
+    "AdLRMuon",
+    "auto",
+    "averaged",
+    "current_lr",
+    "diagnostics",
+    "explain",
+    "set_adapting",
+]
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `adlr --help` need not load torch.
     if name not in __all__:
         raise AttributeError(f"module 'adlr' has no attribute {name!r}")
-    module = "adlr.optimizers" if name.startswith("AdLR") else "adlr.control"
-    value = globals()[name] = getattr(import_module(module), name)
+    module = "optimizers" if name.startswith("AdLR") else "choice" if name == "auto" else "control"
+    value = globals()[name] = getattr(import_module(f"adlr.{module}"), name)
     return value
 
 

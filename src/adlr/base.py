@@ -2,26 +2,29 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from numbers import Integral
 from typing import Any, ClassVar, TypedDict, TypeVar, Unpack, overload
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
+from adlr import report
 from adlr.averaging import new_average
 from adlr.batches import Buffers, Group, gather
 from adlr.checks import require_range
 from adlr.directions import Direction
 from adlr.engine import fastest_lr, take_step
-from adlr.ledger import FORMAT, KEY, Ledger, require_match
+from adlr.ledger import FORMAT, KEY, Ledger, load, require_match, saved_form, store
+from adlr.migration import upgrade
+from adlr.non_finite import require_progress
 from adlr.rules import Rule
-from adlr.sample import LARGE
+from adlr.sample import LARGE, SAMPLED
 from adlr.schedule import OVERTIME, Clock
-from adlr.shards import is_flat_shard
+from adlr.shards import from_every_rank, is_flat_shard
 
 Loss = TypeVar("Loss")
 
@@ -40,10 +43,11 @@ class RuleOptimizer(Optimizer):
     """A rule joined to a direction."""
 
     name: ClassVar[str]
+    _names: Mapping[Tensor, str] = {}  # of the parameters, if a module was given
 
     def __init__(
         self,
-        params: ParamsT,
+        params: nn.Module | ParamsT,
         defaults: dict[str, Any],
         rule: Rule,
         direction: Direction,
@@ -59,6 +63,9 @@ class RuleOptimizer(Optimizer):
         if not (max_lr > 0 and max_lr >= min_lr):
             raise ValueError(f"max_lr must be above 0 and at least min_lr, not {max_lr}")
         self._rule, self._direction, self._options = rule, direction, options
+        if isinstance(params, nn.Module):
+            self._names = {param: name for name, param in params.named_parameters()}
+            params = self._groups_of(params)
         super().__init__(params, defaults)
         if not (first_lr := float(fastest_lr(self.param_groups))):
             raise ValueError("lr must be above 0 in at least one group")
@@ -73,9 +80,16 @@ class RuleOptimizer(Optimizer):
             average=options.get("average", False),
             adapt=True,
             turn=0,
-            clock=torch.tensor(Clock(first_lr), dtype=torch.float64, device="cpu"),
-            numbers=torch.tensor(rule.start(first_lr), dtype=torch.float64, device="cpu"),
+            admitted=0,
+            tensors=dict.fromkeys(rule.parts, 0),
+            numbers={
+                "clock": Clock(first_lr)._asdict(),
+                **{part: rule.start(first_lr)._asdict() for part in rule.parts},
+            },
         )
+
+    def _groups_of(self, model: nn.Module) -> ParamsT:
+        return model.parameters()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -114,14 +128,28 @@ class RuleOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if torch.compiler.is_compiling():
+            from adlr.tracing import admit_for_real
+
+            admit_for_real(self)
+        elif self._ledger()["turn"] == 0:
+            self._admit()
         groups, shard_group = self.param_groups, self._options.get("shard_group")
         with torch.no_grad():
-            batches = [batch for group in groups for batch in gather(group, self._buffers_of)]
-            if batches or shard_group:  # a rank with no gradient must still join the others
-                take_step(groups, batches, self._rule, self._direction, shard_group)
+            how = self._rule, self._direction, shard_group
+            while not take_step(groups, gather(groups, self.state), *how):
+                self._admit()
+        require_progress(groups, self._names, self._rule)
         if not torch.compiler.is_compiling():
             self._warn_past_the_end(groups[0][KEY])
         return loss
+
+    def _ledger(self) -> Ledger:
+        ledger: Ledger = self.param_groups[0][KEY]
+        if ledger["format"] < FORMAT:  # ZeRO loads state without `load_state_dict`
+            ledger.update(upgrade(ledger, self.state.values(), self._rule))
+            ledger.pop("clock")  # type: ignore[typeddict-item]
+        return ledger
 
     def _warn_past_the_end(self, ledger: Ledger) -> None:
         total, earlier = ledger["total_steps"], ledger["turn"] - 1
@@ -132,18 +160,41 @@ class RuleOptimizer(Optimizer):
                 stacklevel=2,
             )
 
-    def _buffers_of(self, param: Tensor) -> Buffers:
-        buffers: Buffers | None = self.state.get(param)
-        if not buffers:
-            # All at once, since distributed checkpoints want state for every trainable parameter.
-            training = [(w, g) for w, g in self._members() if w.requires_grad or w.grad is not None]
-            large = sum([weight.numel() for weight, _ in training]) > LARGE
-            average = self.param_groups[0][KEY]["average"]
-            for weight, group in training:
-                if not self.state.get(weight):
-                    self.state[weight] = self._new_buffers(weight, group, large, average)
-            buffers = self.state[param]
-        return buffers
+    @torch.no_grad()
+    def _admit(self) -> None:
+        """Gives state and a part to the parameters that train and have none.
+
+        Until a step is taken all count as new, since weights are often loaded late.
+        """
+        ledger, rule, shard_group = self._ledger(), self._rule, self._options.get("shard_group")
+        clock, large = load(ledger, "clock", rule), self._is_large()
+        members: dict[Tensor, int | None] = {}
+        # All at once, since distributed checkpoints want state for every trainable parameter.
+        for param, group in self._members():
+            if param.requires_grad or param.grad is not None or self.state.get(param):
+                kept = self.state.get(param, {}) if clock.step else {}
+                if "part" not in kept:
+                    self.state[param] = self._new_buffers(param, group, large, ledger["average"])
+                    self.state[param].update(kept)
+                members[param] = kept.get("part")
+        if not any(from_every_rank([None in members.values()], shard_group)):
+            return
+        states = [
+            load(ledger, name, rule) if clock.step else rule.start(clock.first_lr)
+            for name in rule.parts
+        ]
+        parts, states = rule.admit(members, states, ledger["adapt"], shard_group)
+        for param, part in zip(members, parts, strict=True):
+            self.state[param]["part"] = part
+        everywhere = from_every_rank(parts, shard_group)
+        for part, (name, state) in enumerate(zip(rule.parts, states, strict=True)):
+            ledger["tensors"][name] = everywhere.count(part)
+            store(ledger, name, state)
+        ledger["admitted"] = ledger["turn"] = int(clock.step)
+
+    def _is_large(self) -> bool:
+        training = [w for w, _ in self._members() if w.requires_grad or w.grad is not None]
+        return sum(weight.numel() for weight in training) > LARGE
 
     def _members(self) -> list[tuple[Tensor, Group]]:
         return [(param, group) for group in self.param_groups for param in group["params"]]
@@ -152,23 +203,46 @@ class RuleOptimizer(Optimizer):
         buffers = {**self._direction.buffers(param, group), **self._rule.buffers(param, large)}
         return {**buffers, **new_average(param)} if average else buffers
 
+    def state_dict(self) -> StateDict:
+        """As in torch. What the parameters share is saved by name, as plain Python numbers."""
+
+        def tidy(_: Optimizer, saved: StateDict) -> None:
+            saved["param_groups"][0][KEY] = saved_form(self._ledger(), self._rule)
+            keys = [key for group in saved["param_groups"] for key in group["params"]]
+            for (param, _group), key in zip(self._members(), keys, strict=True):
+                state = saved["state"].get(key)
+                if state and is_flat_shard(param) and _is_thinned(param, state):
+                    # FSDP1 can gather only tensors that are shaped as their parameter is.
+                    saved["state"][key] = {k: v for k, v in state.items() if k not in SAMPLED}
+
+        with self.register_state_dict_post_hook(tidy, prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads a state of this class, rule and model; any other raises and changes nothing.
 
-        Saved settings replace the constructor's, as in torch, but for a given `total_steps`.
+        Saved settings replace the constructor's, as in torch, but for a given `total_steps` or
+        `pretrained`.
         """
         restored: dict[Tensor, Buffers] = {}
 
         # As hooks, so that a user's own hooks run before the first and after the second.
         def check(_: Optimizer, saved: StateDict) -> StateDict:
             require_match(saved["param_groups"], self.name, self._rule.name)
+            first, *others = saved["param_groups"]
+            states = {key: dict(state) for key, state in saved["state"].items()}
+            first = {**first, KEY: upgrade(first[KEY], states.values(), self._rule)}
+            saved = {**saved, "state": states, "param_groups": [first, *others]}
             restored.update(self._restore(saved))
             return {**saved, "state": {}}  # torch would cast it to the weights' dtype
 
         def install(_: Optimizer) -> None:
             self.state.update(restored)
             ledger = self.param_groups[0][KEY]
-            self._rule = replace(self._rule, **ledger["options"])
+            given = {k: v for k, v in asdict(self._rule).items() if isinstance(v, bool)}
+            # Distributed checkpoints drop an empty dictionary.
+            self._rule = replace(self._rule, **ledger.get("options", {}) | given)
+            ledger["options"] = asdict(self._rule)
             if total_steps := self._options.get("total_steps"):
                 ledger["total_steps"] = int(total_steps)
 
@@ -192,16 +266,24 @@ class RuleOptimizer(Optimizer):
         for (param, _), (key, group) in zip(self._members(), keys, strict=True):
             if not (old := saved["state"].get(key)):
                 continue
-            large = "anchor" in old and old["anchor"].shape != param.shape
+            large = _is_thinned(param, old) if "anchor" in old else self._is_large()
             new = self._new_buffers(param, group, large, groups[0][KEY]["average"])
-            found, wanted = ({k: tuple(v.shape) for k, v in side.items()} for side in (old, new))
-            if found != wanted:
+            tensors = {name: value for name, value in old.items() if name != "part"}
+            found, wanted = ({k: tuple(v.shape) for k, v in s.items()} for s in (tensors, new))
+            if {k: wanted[k] for k in SAMPLED if k in wanted} | found != wanted:
                 raise ValueError(
                     f"this state is from another model: parameter {key} has {found}, not {wanted}"
                 )
-            restored[param] = {name: buffer.copy_(old[name]) for name, buffer in new.items()}
+            restored[param] = new | old | {k: new[k].copy_(v) for k, v in tensors.items()}
         return restored
 
+    def __repr__(self) -> str:
+        return report.words(self.param_groups, self._ledger(), self._rule)
+
     def __getstate__(self) -> dict[str, Any]:
-        ours = {name: getattr(self, name) for name in ("_rule", "_direction", "_options")}
+        ours = {name: getattr(self, name) for name in ("_rule", "_direction", "_options", "_names")}
         return {**super().__getstate__(), **ours}
+
+
+def _is_thinned(param: Tensor, state: Buffers) -> bool:
+    return "anchor" in state and state["anchor"].shape != param.shape

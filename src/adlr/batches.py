@@ -9,18 +9,22 @@ from torch import Tensor
 from adlr.shards import local, placement
 
 Group: TypeAlias = dict[str, Any]
-Buffers: TypeAlias = dict[str, Tensor]
+Buffers: TypeAlias = dict[str, Any]  # tensors, and under "part" the index of the rate that it takes
 
 CHUNK = 2**18  # elements in a temporary, unless one tensor alone is larger
 
 
 class Batch(NamedTuple):
-    """A group's parameters with gradients, alike in device, dtype, sharding and buffers."""
+    """A group's parameters with gradients, alike in device, dtype, sharding and state."""
 
     group: Group
     params: list[Tensor]
     grads: list[Tensor]
     states: list[Buffers]
+
+    @property
+    def part(self) -> int:
+        return int(self.states[0]["part"])
 
     def buffers(self, name: str) -> list[Tensor]:
         return self.local([state[name] for state in self.states])
@@ -61,20 +65,25 @@ class Batch(NamedTuple):
         )
 
 
-def gather(group: Group, buffers_of: Callable[[Tensor], Buffers]) -> list[Batch]:
+def gather(groups: list[Group], states: dict[Tensor, Buffers]) -> list[Batch] | None:
+    """The parameters that have gradients, or None if one of them has no part yet."""
     batches: dict[object, Batch] = {}
-    for param in group["params"]:
-        if (grad := param.grad) is None:
-            continue
-        if grad.layout is not torch.strided:
-            raise ValueError("adlr takes no sparse gradients: build the layer with sparse=False")
-        state = buffers_of(param)
-        kind = param.device, param.dtype, placement(param), *state
-        if (batch := batches.get(kind)) is None:
-            batch = batches[kind] = Batch(group, [], [], [])
-        batch.params.append(param)
-        batch.grads.append(grad)
-        batch.states.append(state)
+    for index, group in enumerate(groups):
+        for param in group["params"]:
+            if (grad := param.grad) is None:
+                continue
+            if grad.layout is not torch.strided:
+                raise ValueError(
+                    "adlr takes no sparse gradients: build the layer with sparse=False"
+                )
+            if "part" not in (state := states.get(param, {})):
+                return None
+            kind = index, param.device, param.dtype, placement(param), state["part"], *state
+            if (batch := batches.get(kind)) is None:
+                batch = batches[kind] = Batch(group, [], [], [])
+            batch.params.append(param)
+            batch.grads.append(grad)
+            batch.states.append(state)
     return list(batches.values())
 
 

@@ -6,41 +6,49 @@ from typing import Any
 
 import torch
 
+from adlr import report
 from adlr.base import RuleOptimizer
-from adlr.engine import applied_rate, fastest_lr, unpack
-from adlr.ledger import KEY, Ledger
-from adlr.schedule import tick
+from adlr.ledger import Ledger, load
 
 
 def current_lr(optimizer: Any) -> float:
     """The fastest group's rate in torch's units, with annealing and schedulers applied.
 
     Under `drift` it is the last step's, and 0.0 before any. Under `paper` and `caffe` it is the
-    next step's. On a GPU, asking waits for the device.
+    next step's. Where trained and fresh weights have different rates, it is that of the kind with
+    the most tensors. On a GPU, asking waits for the device.
     """
     return diagnostics(optimizer)["lr"]
 
 
 def diagnostics(optimizer: Any) -> dict[str, float]:
-    """`lr`, the rule's `signal`, and the count of steps `skipped` for non-finite gradients.
+    """`lr` and its `ceiling`, the rule's `signal` and its `target`, and the steps `skipped`.
+
+    The ceiling is that before any decay. Steps are skipped for non-finite gradients.
 
     Example:
         >>> adlr.diagnostics(adlr.AdLRAdamW(model.parameters()))
-        {'lr': 0.0, 'signal': 0.0, 'skipped': 0}
+        {'lr': 0.0, 'ceiling': 0.0, 'signal': 0.0, 'target': 0.0, 'skipped': 0}
     """
     inner, ledger = _unwrap(optimizer)
-    clock, state = unpack(ledger, inner._rule)
-    lr = clock.applied
-    if inner._rule.lags:
-        coming = tick(clock, fastest_lr(optimizer.param_groups), ledger["total_steps"])
-        lr = applied_rate(ledger, inner._rule, state, coming)
-    return {"lr": float(lr), "signal": state.signal, "skipped": int(clock.skipped)}
+    return report.numbers(optimizer.param_groups, ledger, inner._rule)
+
+
+def explain(optimizer: Any) -> str:
+    """In plain words, what the weights were taken for and what sets their rate now.
+
+    Example:
+        >>> print(adlr.explain(adlr.AdLRAdamW(model.parameters())))
+        AdLRAdamW with the drift rule has taken no step yet. It examines the weights at its first.
+    """
+    inner, ledger = _unwrap(optimizer)
+    return report.words(optimizer.param_groups, ledger, inner._rule)
 
 
 def set_adapting(optimizer: Any, adapting: bool) -> None:
     """Holds the rule's rate where it is, or lets it move again. Decay goes on either way."""
     inner, ledger = _unwrap(optimizer)
-    if not adapting and not inner._rule.lags and unpack(ledger, inner._rule)[1].rate == 0:
+    if not adapting and not inner._rule.lags and load(ledger, "clock", inner._rule).step == 0:
         raise ValueError("there is no rate to hold before the first step: set min_lr and max_lr")
     ledger["adapt"] = bool(adapting)
 
@@ -78,4 +86,4 @@ def _unwrap(optimizer: Any) -> tuple[RuleOptimizer, Ledger]:
         inner = getattr(inner, "optimizer", None) or getattr(inner, "optim", None)
         if inner is None:
             raise TypeError(f"{type(optimizer).__name__} is not an adlr optimizer and wraps none")
-    return inner, inner.param_groups[0][KEY]
+    return inner, inner._ledger()

@@ -1,4 +1,4 @@
-"""One step: a rule finds the rate, and a direction moves the weights by it."""
+"""One step: a rule finds the rates, and a direction moves the weights by them."""
 
 import math
 from functools import reduce
@@ -12,76 +12,97 @@ from adlr import shards
 from adlr.averaging import update_averages
 from adlr.batches import Batch, Group
 from adlr.directions import Direction
-from adlr.ledger import KEY, Ledger
-from adlr.reductions import gradient_size
-from adlr.rules import Rule
-from adlr.scalars import Scalar, clamp, maximum, minimum, ratio, read, where, write
+from adlr.ledger import KEY, Ledger, load, move, store
+from adlr.reductions import squared_gradient
+from adlr.rules import Rule, Run
+from adlr.scalars import Scalar, clamp, maximum, minimum, ratio, read, where
 from adlr.schedule import Clock, run_length, tick
 
 
 def take_step(
     groups: list[Group],
-    batches: list[Batch],
+    batches: list[Batch] | None,
     rule: Rule,
     direction: Direction,
     shard_group: dist.ProcessGroup | None,
-) -> None:
+) -> bool:
+    """Returns False, having changed nothing, if `batches` is None on any rank."""
+    if not (batches or shard_group):  # a rank with no gradient must still join the others
+        return batches is not None
     ledger: Ledger = groups[0][KEY]
-    device = (batches[0].params if batches else _all_params(groups))[0].device
-    on_host = _can_read(device)
-    _move(ledger, device if device.type == "cuda" else torch.device("cpu"))
-    before, state = unpack(ledger, rule, on_host)
+    device = batches[0].params[0].device if batches else device_of(groups)
+    on_host = shard_group is not None or can_read(device)
+    if not (on_host or torch.compiler.is_compiling()):
+        move(ledger, rule, device)
+        on_host = ledger["turn"] == 0  # so that only a step that is taken ends the start
+    before = load(ledger, "clock", rule, on_host)
+    states = {name: load(ledger, name, rule, on_host) for name in active_parts(ledger, rule)}
     top_lr = fastest_lr(groups, on_host)
     clock = tick(before, top_lr, ledger["total_steps"])
-    shares = [ratio(_lr(batch.group, on_host), top_lr) for batch in batches]
+    work = [
+        (batch, rule.parts[batch.part], ratio(_lr(batch.group, on_host), top_lr))
+        for batch in batches or []
+    ]
 
     # A recorded step runs no Python when it is replayed, so it always measures, then masks.
-    recorded = torch.compiler.is_compiling() or (
-        device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    )
-    due = ledger["adapt"] and rule.due(clock.step if recorded else ledger["turn"] + 1)
-    parts = [gradient_size(batch) for batch in batches]
-    if due is not False:
-        parts = [
-            torch.cat([size, rule.measure(batch, share, direction)])
-            for size, batch, share in zip(parts, batches, shares, strict=True)
-        ]
+    recorded = is_recorded(device)
+    step = clock.step if recorded else ledger["turn"] + 1
+    due = ledger["adapt"] and rule.due(step - ledger["admitted"])
     width = 1 if due is False else 1 + rule.sums
-    total = shards.total([batch.params[0] for batch in batches], parts, width, device, shard_group)
-    size, *sums = read(total, on_host)
+    offsets = {name: index * width for index, name in enumerate(states)}
+    terms: list[tuple[Tensor | None, int, Tensor]] = []
+    for batch, name, share in work:
+        sums = squared_gradient(batch)
+        if due is not False:
+            sums = torch.cat([sums, rule.measure(batch, share, direction)])
+        terms.append((batch.params[0], offsets[name], sums))
+    length = width * len(states)
+    if batches is None:
+        terms.append((None, length, torch.ones(1)))
+    totals = read(shards.total(terms, length + bool(shard_group), device, shard_group), on_host)
+    if shard_group and totals.pop():
+        return False
 
-    checksum = sum(sums, size)
+    checksum = sum(totals)
     finite = (-math.inf < checksum) & (checksum < math.inf)
-    valid = finite & (size > 0)  # all-zero gradients are no step either
+    valid = finite & (sum(totals[::width]) > 0)  # all-zero gradients are no step either
     if valid is not True:
-        skipped = before.skipped + where(finite, 0.0, 1.0)
-        always = valid | True  # a tensor if `valid` is one, so that nothing is read on the host
-        write(ledger["clock"], before._replace(skipped=skipped), always)
+        lost = where(finite, 0.0, 1.0)
+        skipped = before._replace(skipped=before.skipped + lost, streak=before.streak + lost)
+        store(ledger, "clock", skipped)
         if valid is False:
-            return
-
-    used = state
-    if due is not False:
-        advanced = rule.advance(state, sums, clock, run_length(clock, ledger["total_steps"]))
-        advanced = advanced._replace(rate=minimum(advanced.rate, ledger["max_lr"]))
-        write(ledger["numbers"], advanced, valid & due)
-        for batch in batches:
-            rule.remember(batch, advanced, direction, valid & due)
-        if not rule.lags:
-            used = unpack(ledger, rule, on_host)[1]
-    applied = applied_rate(ledger, rule, used, clock)
-    write(ledger["clock"], clock._replace(applied=applied), valid)
+            return True
+    store(ledger, "clock", clock, valid)
     if not recorded:
         ledger["turn"] += 1
 
-    for batch, share in zip(batches, shares, strict=True):
-        direction.update(batch, applied * share, valid)
+    traits = direction.normalised, direction.momentum(groups[0]), direction.l2(groups[0])
+    run = Run(clock, run_length(clock, ledger["total_steps"]), ledger["adapt"], *traits)
+    for name, state in states.items():
+        squared, *measured = totals[offsets[name] : offsets[name] + width]
+        moving = valid & (squared > 0)  # a part that is frozen again keeps its rate
+        new = state
+        if due is not False:
+            new = rule.advance(state, measured, run)
+            new = new._replace(rate=minimum(new.rate, ledger["max_lr"]))
+            for batch in [batch for batch, part, _ in work if part == name]:
+                rule.remember(batch, new, direction, moving & due)
+            if due is not True:
+                new = rule.State(*[where(due, a, b) for a, b in zip(new, state, strict=True)])
+        store(ledger, name, rule.pace(new, squared, run), moving)
+        if not rule.lags:
+            states[name] = load(ledger, name, rule, on_host)
+
+    rates = {name: applied_rate(ledger, rule, state, clock) for name, state in states.items()}
+    for batch, name, share in work:
+        direction.update(batch, rates[name] * share, valid)
         if ledger["average"]:
             update_averages(batch, clock.step, valid)
+    return True
 
 
-def unpack(ledger: Ledger, rule: Rule, on_host: bool = True) -> tuple[Clock, Any]:
-    return Clock(*read(ledger["clock"], on_host)), rule.State(*read(ledger["numbers"], on_host))
+def active_parts(ledger: Ledger, rule: Rule) -> list[str]:
+    return [name for name in rule.parts if ledger["tensors"][name]]
 
 
 def applied_rate(ledger: Ledger, rule: Rule, state: Any, clock: Clock) -> Scalar:
@@ -93,22 +114,21 @@ def fastest_lr(groups: list[Group], on_host: bool = True) -> Scalar:
     return reduce(maximum, [_lr(group, on_host) for group in groups])
 
 
+def device_of(groups: list[Group]) -> torch.device:
+    params: list[Tensor] = [param for group in groups for param in group["params"]]
+    return next((param for param in params if param.grad is not None), params[0]).device
+
+
+def is_recorded(device: torch.device) -> bool:
+    return torch.compiler.is_compiling() or (
+        device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    )
+
+
 def _lr(group: Group, on_host: bool) -> Scalar:
     lr = group["lr"]
     return lr.double().reshape(()) if isinstance(lr, Tensor) and not on_host else float(lr)
 
 
-def _can_read(device: torch.device) -> bool:
+def can_read(device: torch.device) -> bool:
     return device.type != "cuda" and not torch.compiler.is_compiling()
-
-
-def _move(ledger: Ledger, device: torch.device) -> None:
-    if ledger["clock"].device != device:
-        ledger["clock"], ledger["numbers"] = (
-            ledger["clock"].to(device),
-            ledger["numbers"].to(device),
-        )
-
-
-def _all_params(groups: list[Group]) -> list[Tensor]:
-    return [param for group in groups for param in group["params"]]

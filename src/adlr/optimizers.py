@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
@@ -22,8 +21,7 @@ from adlr.rules.drift import Drift
 from adlr.rules.paper import Paper
 
 RULES: dict[str, tuple[Callable[..., Rule], Callable[[], Direction]]] = {
-    # Less headroom, since SGD spends its step on a few weights and bounds no single gradient.
-    "drift": (partial(Drift, headroom=0.7), Sgd),
+    "drift": (Drift, Sgd),
     "paper": (Paper, Sgd),
     "caffe": (Caffe, Velocity),
 }
@@ -35,7 +33,7 @@ class AdLR(RuleOptimizer):
     """SGD with momentum, at a rate that one of three rules moves.
 
     Args:
-        params: parameters or groups.
+        params: a module, parameters or groups.
         lr: under `drift` only ratios of `lr` matter, between groups and over time. Under the
             other rules the largest `lr` is also the starting rate.
         momentum: as in `torch.optim.SGD`.
@@ -44,7 +42,7 @@ class AdLR(RuleOptimizer):
             released solver).
         gamma1, gamma2, gamma3: for `paper` alone; 1e-2, 1e-3 and 1e-2 if not given.
         product: for `paper` alone: `"cosine"`, the default, or `"raw"`.
-        **options: as for `AdLRAdamW`.
+        pretrained, **options: as for `AdLRAdamW`.
 
     Example:
         >>> optimizer = adlr.AdLR(model.parameters(), lr=1e-5, rule="caffe")
@@ -56,7 +54,7 @@ class AdLR(RuleOptimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: nn.Module | ParamsT,
         lr: float | Tensor = 1e-3,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
@@ -66,13 +64,16 @@ class AdLR(RuleOptimizer):
         gamma2: float | None = None,
         gamma3: float | None = None,
         product: Literal["cosine", "raw"] | None = None,
+        pretrained: bool | None = None,
         **options: Unpack[SharedOptions],
     ) -> None:
         require_choice("rule", rule, RULES)
         settings = {"gamma1": gamma1, "gamma2": gamma2, "gamma3": gamma3, "product": product}
-        given = {key: value for key, value in settings.items() if value is not None}
-        if given and rule != "paper":
-            raise ValueError(f"the {rule} rule has no {min(given)}: only the paper rule has")
+        settings["pretrained"] = pretrained
+        given: dict[str, Any] = {key: value for key, value in settings.items() if value is not None}
+        for key in given:
+            if rule != (owner := "drift" if key == "pretrained" else "paper"):
+                raise ValueError(f"the {rule} rule has no {key}: only the {owner} rule has")
         rule_type, direction_type = RULES[rule]
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         super().__init__(params, defaults, rule_type(**given), direction_type(), **options)
@@ -84,10 +85,12 @@ class AdLRAdamW(RuleOptimizer):
     Say how the run ends: give `total_steps`, or use a scheduler that decays, or set `average`.
 
     Args:
-        params: parameters or groups.
+        params: a module, parameters or groups.
         lr: only ratios of `lr` matter, between groups and over time.
         betas, eps: as in `torch.optim.AdamW`.
         weight_decay: each step multiplies the weights by `1 - applied rate * weight_decay`.
+        pretrained: whether the weights are trained already, which calls for a far lower rate.
+            By default that is read from each matrix at the first step.
         total_steps: how often `step` will be called. It turns on the annealing.
         min_lr, max_lr: bounds on the rate before any decay.
         average: keep an average of the weights, for `adlr.averaged`. It costs a copy of them.
@@ -105,25 +108,27 @@ class AdLRAdamW(RuleOptimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: nn.Module | ParamsT,
         lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = BETAS,
         eps: float = EPS,
         weight_decay: float = 0.0,
+        *,
+        pretrained: bool | None = None,
         **options: Unpack[SharedOptions],
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults, Drift(), AdamW(), **options)
+        super().__init__(params, defaults, Drift(pretrained), AdamW(), **options)
 
 
 class AdLRMuon(RuleOptimizer):
-    """Muon for hidden matrices and AdamW for the rest, at one rate that `drift` finds.
+    """Muon for hidden matrices and AdamW for the rest, at a rate that `drift` finds.
 
     Args:
         params: best a module, whose embeddings, head, norms and biases then get AdamW. Bare
             parameters get Muon if they are matrices or convolutions with at most 20,000 rows.
             A group's `"muon": True` or `False` overrides that.
-        lr, weight_decay, **options: as for `AdLRAdamW`.
+        lr, weight_decay, pretrained, **options: as for `AdLRAdamW`.
         momentum: Muon's Nesterov momentum.
         betas, eps: for the parameters that get AdamW.
 
@@ -144,15 +149,12 @@ class AdLRMuon(RuleOptimizer):
         *,
         betas: tuple[float, float] = BETAS,
         eps: float = EPS,
+        pretrained: bool | None = None,
         **options: Unpack[SharedOptions],
     ) -> None:
-        if isinstance(params, nn.Module):
-            hidden, weights = hidden_matrices(params), list(params.parameters())
-            kinds = {muon: [w for w in weights if (w in hidden) == muon] for muon in (True, False)}
-            params = [{"params": kind, "muon": muon} for muon, kind in kinds.items() if kind]
         adamw = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults = {**adamw, "momentum": momentum, "muon": None}
-        super().__init__(params, defaults, Drift(), Muon(), **options)
+        super().__init__(params, defaults, Drift(pretrained), Muon(), **options)
         training = [(w, g) for w, g in self._members() if w.requires_grad] or self._members()
         if not any(is_orthogonalised(weight, group) for weight, group in training):
             warnings.warn(
@@ -160,3 +162,8 @@ class AdLRMuon(RuleOptimizer):
                 'or mark a group of matrices with "muon": True',
                 stacklevel=2,
             )
+
+    def _groups_of(self, model: nn.Module) -> ParamsT:
+        hidden, weights = hidden_matrices(model), list(model.parameters())
+        kinds = {muon: [w for w in weights if (w in hidden) == muon] for muon in (True, False)}
+        return [{"params": kind, "muon": muon} for muon, kind in kinds.items() if kind]

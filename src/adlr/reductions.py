@@ -16,13 +16,14 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
     return (torch.cat(rows) if len(rows) > 1 else rows[0]).to(wide(rows[0].dtype))
 
 
-def gradient_size(batch: Batch) -> Tensor:
-    """One element: 0 if every gradient is zero, and not finite if any gradient is not."""
+def squared_gradient(batch: Batch) -> Tensor:
+    """The squared norm, as one element. It is not finite if any gradient is not."""
     grads = batch.local(batch.grads)
     dtype = torch.float32 if grads[0].dtype == torch.float16 else None  # float16 would overflow
     if grads[0].is_cpu and not dtype:
         grads = [_row_norms(grad) if grad.numel() > THREADED else grad for grad in grads]
-    return torch.stack(torch._foreach_norm(grads, 2, dtype)).sum(0, keepdim=True)
+    norms = torch.stack(torch._foreach_norm(grads, 2, dtype))
+    return norms.to(wide(norms.dtype)).square().sum(0, keepdim=True)
 
 
 def _row_norms(tensor: Tensor) -> Tensor:

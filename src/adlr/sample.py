@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from adlr.batches import CHUNK, Batch, Buffers
 from adlr.reductions import flatten
 
 LARGE = 1_000_000  # a model with no more weights than this uses them all
-STRIDE = 17  # a prime, so as not to beat with the sizes of heads and kernels
+SAMPLED = ("anchor", "last_weight", "last_grad")  # the buffers that hold a sample
+STRIDE = 37  # a prime, so as not to beat with the sizes of heads and kernels
 
 
 def thin(tensor: Tensor) -> Tensor:
-    """A view of every 17th slice along the longest axis but the first, which FSDP2 shards.
+    """A view of every 37th slice along the longest axis but the first, which FSDP2 shards.
 
     Logical indices choose it, so neither the memory layout nor the sharding can change it.
     """
-    if tensor.ndim < 2:
-        return tensor
+    if tensor.ndim == 1:
+        return tensor[::STRIDE]
     if tensor.ndim == 2:  # the same, in a third of the time
         return tensor[:, ::STRIDE]
     axis = 1 + tensor.shape[1:].index(max(tensor.shape[1:]))
@@ -37,11 +37,6 @@ class Sample(NamedTuple):
     def flat(self, tensors: list[Tensor]) -> Tensor:
         return flatten(self.views(tensors))
 
-    def spread(self, numbers: Tensor) -> Tensor:
-        """Repeats one number per parameter over that parameter's part of a flat sample."""
-        anchors = self.batch.buffers("anchor")
-        return torch.cat([n.expand(a.numel()) for n, a in zip(numbers, anchors, strict=True)])
-
 
 def samples(batch: Batch) -> Iterator[Sample]:
     for part in batch.split(_stride):
@@ -51,4 +46,5 @@ def samples(batch: Batch) -> Iterator[Sample]:
 
 
 def _stride(param: Tensor, state: Buffers) -> int:
-    return 1 if state["anchor"].shape == param.shape else min(STRIDE, max(param.shape[1:]))
+    whole = state["anchor"].shape == param.shape
+    return 1 if whole else min(STRIDE, max(param.shape[1:] or param.shape))

@@ -5,7 +5,6 @@ the step free of host reads.
 """
 
 import math
-from array import array
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -53,18 +52,11 @@ def sqrt(x: Scalar) -> Scalar:
     return x.sqrt() if isinstance(x, Tensor) else math.sqrt(x)
 
 
-def log(x: Scalar) -> Scalar:
-    return x.log() if isinstance(x, Tensor) else math.log(x)
-
-
 def read(numbers: Tensor, on_host: bool) -> list[Scalar]:
     return numbers.tolist() if on_host else list(numbers.to(torch.float64, copy=True).unbind())
 
 
 def write(numbers: Tensor, values: Sequence[Scalar], valid: Flag) -> None:
     """Stores the values where `valid` holds, in place, as a CUDA graph needs."""
-    if isinstance(valid, Tensor):
-        new = [v if isinstance(v, Tensor) else numbers.new_full((), v) for v in values]
-        numbers.copy_(torch.where(valid, torch.stack(new), numbers))
-    elif valid:
-        numbers.copy_(torch.frombuffer(array("d", values), dtype=torch.float64))
+    new = [v if isinstance(v, Tensor) else numbers.new_full((), v) for v in values]
+    numbers.copy_(torch.as_tensor(where(valid, torch.stack(new), numbers)))

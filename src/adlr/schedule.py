@@ -11,7 +11,7 @@ ROUNDING = 1e-6  # chained schedulers miss their own peak by a few last digits
 
 
 class Clock(NamedTuple):
-    """Where the run stands. The fields' order is part of the saved format."""
+    """Where the run stands."""
 
     first_lr: Scalar  # the largest `lr` at construction, n0
     step: Scalar = 0.0
@@ -19,8 +19,8 @@ class Clock(NamedTuple):
     annealing: Scalar = 1.0
     scheduled: Scalar = 0.0  # 1 once a scheduler has lowered `lr`
     factor: Scalar = 1.0  # the decay, ours or the scheduler's, from 1 to 0
-    applied: Scalar = 0.0  # the fastest group's rate at the last step
-    skipped: Scalar = 0.0
+    skipped: Scalar = 0.0  # steps with a gradient that was not finite,
+    streak: Scalar = 0.0  # and how many of them came since the last step that was taken
 
     @property
     def warmth(self) -> Scalar:
@@ -38,9 +38,7 @@ def tick(clock: Clock, lr: Scalar, total_steps: int | None) -> Clock:
     # does the hand-over raise the rate.
     annealing = where(scheduled > 0, clock.annealing, _annealing(step, total_steps))
     factor = minimum(annealing, outside)
-    return Clock(
-        clock.first_lr, step, peak_lr, annealing, scheduled, factor, clock.applied, clock.skipped
-    )
+    return Clock(clock.first_lr, step, peak_lr, annealing, scheduled, factor, clock.skipped)
 
 
 def run_length(clock: Clock, total_steps: int | None) -> Scalar:

@@ -1,11 +1,13 @@
 """Weights that are spread over processes: DTensor (FSDP2), FSDP1 and ZeRO."""
 
 import math
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+Item = TypeVar("Item")
 
 
 def placement(tensor: Any) -> tuple[Any, Any] | None:
@@ -35,7 +37,7 @@ def is_flat_shard(param: Tensor) -> bool:
     return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
 
 
-def process_groups(param: Tensor) -> list[dist.ProcessGroup]:
+def process_groups(param: Tensor | None) -> list[dist.ProcessGroup]:
     """The groups across which a DTensor is split."""
     if (where := placement(param)) is None:
         return []
@@ -44,25 +46,34 @@ def process_groups(param: Tensor) -> list[dist.ProcessGroup]:
 
 
 def total(
-    params: list[Tensor],
-    parts: list[Tensor],
-    width: int,
+    terms: list[tuple[Tensor | None, int, Tensor]],
+    length: int,
     device: torch.device,
     explicit: dist.ProcessGroup | None,
 ) -> Tensor:
-    """Adds up vectors of sums, each over tensors split as one of `params` is, over all ranks.
+    """Adds up terms over all ranks, into one vector of this length.
 
+    A term is a parameter, an offset, and sums over tensors that are split as that parameter is.
     Under DDP nothing is split and nothing is sent: the ranks hold the same sums already.
     """
-    splits = [[explicit] if explicit else process_groups(param) for param in params]
+    splits = [[explicit] if explicit else process_groups(param) for param, _, _ in terms]
     groups = [explicit] if explicit else list({group: None for own in splits for group in own})
-    if len(parts) == 1 and not groups:
-        return parts[0]
+    if len(terms) == 1 and not groups and len(terms[0][2]) == length:
+        return terms[0][2]
     dtype = torch.float32 if device.type == "mps" else torch.float64
-    result = torch.zeros(width, dtype=dtype, device=device)
-    for own, part in zip(splits, parts, strict=True):
+    result = torch.zeros(length, dtype=dtype, device=device)
+    for own, (_, offset, sums) in zip(splits, terms, strict=True):
         copies = math.prod([group.size() for group in groups if group not in own])
-        result.add_(part.to(device), alpha=1 / copies)
+        result[offset : offset + len(sums)].add_(sums.to(device), alpha=1 / copies)
     for group in groups:
         dist.all_reduce(result, group=group)
     return result
+
+
+def from_every_rank(items: list[Item], group: dist.ProcessGroup | None) -> list[Item]:
+    """Every rank's items, in the order of the ranks."""
+    if group is None:
+        return items
+    lists: list[list[Item]] = [[] for _ in range(group.size())]
+    dist.all_gather_object(lists, items, group)
+    return [item for own in lists for item in own]

@@ -19,6 +19,13 @@ def test_train(optimizer):
     assert (rates[-1] < 0.02 * max(rates)) == ("caffe" not in optimizer)
 
 
+def test_train_takes_auto_unless_a_rule_is_named():
+    adlr("train --steps 2 --out default")
+    adlr("train --steps 2 --rule drift --out named")
+    assert "adlr-auto" in Path("default/result.json").read_text()
+    assert "adlr-auto" not in Path("named/result.json").read_text()
+
+
 def test_train_the_papers_network(cifar):
     adlr(
         "train --model paper --optimizer adlr:paper,gamma1=0,gamma2=0 --steps 3 --augment --out o",

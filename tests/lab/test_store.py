@@ -100,10 +100,12 @@ def test_format_1_folders_open_and_go_on():
     assert f"{100 * done['test_accuracy']:.1f}" in output
     assert weights.load("old/finished").classes == tuple("0123456789")
     saved = torch.load("old/interrupted/checkpoint.pt", weights_only=True)
-    adlr("train --steps 10 --out old/interrupted")
+    adlr("train --steps 10 --optimizer adlr --out old/interrupted")
     resumed, whole = (results("old")[name] for name in ("interrupted", "finished"))
     assert resumed["seconds"] >= round(saved["seconds"], 3)
-    assert resumed["test_loss"] == pytest.approx(whole["test_loss"], rel=1e-3)
+    before, rates = (run["curves"]["lr"]["values"] for run in (saved, resumed))
+    assert rates[:6] == pytest.approx([*before, before[-1] * 5 / 6])  # the annealing's next step
+    assert resumed["test_loss"] <= whole["test_loss"]
 
 
 @pytest.mark.parametrize(

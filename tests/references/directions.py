@@ -1,4 +1,4 @@
-"""Directions for one array. `step` gives the move per unit of rate, and then P g."""
+"""Directions for one array. `step` gives the move per unit of rate."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ class Sgd:
 
     def step(self, g):
         self.velocity = self.momentum * self.velocity + g
-        return self.velocity, g / (1 - self.momentum)
+        return self.velocity
 
 
 class Adam:
@@ -21,7 +21,7 @@ class Adam:
         self.mean = 0.85 * self.mean + 0.15 * g
         self.square = 0.99 * self.square + 0.01 * g**2
         scale = np.sqrt(self.square / (1 - 0.99**self.t)) + 1e-12
-        return self.mean / (1 - 0.85**self.t) / scale, g / scale
+        return self.mean / (1 - 0.85**self.t) / scale
 
 
 class Muon:
@@ -36,4 +36,4 @@ class Muon:
         for _ in range(5):
             values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
         move = 0.2 * np.sqrt(max(matrix.shape)) * (left * values) @ right
-        return move.reshape(g.shape), np.sign(g)
+        return move.reshape(g.shape)

@@ -1,4 +1,4 @@
-"""The drift rule, as docs/rules.md states it."""
+"""The drift rule, as docs/rules.md states it, for weights that are all fresh or all trained."""
 
 import numpy as np
 
@@ -6,11 +6,25 @@ from references.directions import Sgd
 
 
 class Drift:
-    def __init__(self, weights, directions, weight_decay, total_steps, stride):
-        self.weights, self.directions, self.decay = weights, directions, weight_decay
-        self.total, self.stride = total_steps, stride
-        self.t = self.last = self.measured = 0
-        self.rate = self.n = self.q = self.power = self.age = self.highest = 0.0
+    """`lr(t)` is the scheduler's multiplier, and `shares` are the arrays' groups' ratios."""
+
+    def __init__(self, weights, directions, decay, total_steps, stride, trained, lr, shares):
+        self.weights, self.directions, self.decay = weights, directions, decay
+        self.total, self.stride, self.trained = total_steps, stride, trained
+        self.lr, self.shares = lr, shares
+        self.sgd = isinstance(directions[0], Sgd)
+        self.beta = 0.9 if self.sgd else 0.85
+        self.t = self.last = 0
+        self.peak = self.warmed = self.usual = self.recent = 0.0
+        self.annealing, self.scheduled = 1.0, False
+
+        matrices = [w for w in weights if w.ndim > 1 and min(w.shape) > 1]
+        sizes = [np.exp(np.log(np.abs(w)).mean()) for w in matrices]
+        if not trained:
+            sizes = np.maximum(sizes, [1 / np.e / np.sqrt(w.shape[1]) for w in matrices])
+        self.size = np.percentile(sizes, 50, method="lower")
+        self.reach = (13 if trained else 30) / np.linalg.norm([min(w.shape) for w in matrices])
+        self.x = self.highest = min(self.reach, 0.05) * (0.25 if trained else 1)
 
     def sample(self, arrays):
         """Each sampled entry, repeated as often as it counts. The arrays have 1 or 2 axes."""
@@ -22,50 +36,56 @@ class Drift:
         ]
         return np.concatenate(parts)
 
+    def schedule(self):
+        """The decay so far, and the run's length."""
+        t, lr = self.t, self.lr(self.t - 1)
+        self.peak = max(self.peak, lr)
+        self.scheduled |= lr < self.peak
+        if self.total and not self.scheduled:
+            self.annealing = min(1, (self.total + 1 - t) / (0.75 * self.total))
+        f = min(self.annealing, lr / self.peak)
+        return f, self.total or min(max(1000, 10 * t), t / (1 - f) if f < 1 else np.inf)
+
     def step(self, grads):
         self.t += 1
-        coupled = isinstance(self.directions[0], Sgd)
-        if coupled:
+        f, length = self.schedule()
+        age, warm_up = min(self.t, 2000), 2.5 * np.sqrt(min(length, 2000))
+        rms = np.sqrt(np.mean(np.concatenate([g.ravel() for g in grads]) ** 2))
+        if self.sgd:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
-        moves, scaled = zip(
-            *(d.step(g) for d, g in zip(self.directions, grads, strict=True)), strict=True
-        )
-        f = min(1, (self.total + 1 - self.t) / (0.75 * self.total)) if self.total else 1
         if self.t % min(17, 1 + self.t // 25) == 0:
-            self.adapt(*map(self.sample, (self.weights, grads, scaled)), f)
-        self.rate = f * min(self.wanted, self.ceiling)
-        for w, move in zip(self.weights, moves, strict=True):
-            w -= self.rate * (move if coupled else move + self.decay * w)
+            gain = 2 / (age + warm_up) * f * self.peak
+            self.adapt(self.sample(self.weights), self.sample(grads), age, gain)
+        self.warmed = min(1, self.warmed + 1 / warm_up)
+        self.rate = f * min(self.warmed, self.peak) * self.x * self.size
+        self.path += self.rate
+        if self.sgd:
+            rms += self.decay * self.size
+            self.usual += f * 3 / (age + 2) * (rms - self.usual)
+            self.recent = 0.9 * self.recent + 0.1 * rms
+            self.rate *= 0.1 / max(self.usual, self.recent)
+        for w, g, direction, share in zip(
+            self.weights, grads, self.directions, self.shares, strict=True
+        ):
+            w -= share * self.rate * (direction.step(g) + (0 if self.sgd else self.decay * w))
 
-    def adapt(self, w, g, pg, f):
+    def adapt(self, w, g, age, gain):
         k, self.last = self.t - self.last, self.t
-        self.measured += 1
-        length = self.total or max(1000, 10 * self.t)
-        typical = np.exp(np.log(np.abs(w[w != 0])).mean())
+        lags = np.abs(np.subtract.outer(range(k), range(k)))
+        noise = np.sqrt(np.mean(self.beta**lags) * (1 - self.beta) / (1 + self.beta))
         if self.t == 1:
-            self.anchor, self.size = w, max(typical, 0.01)
-            self.wanted = 2e-3 * self.size / np.sqrt(np.mean(pg**2))
-
-        a = max(1 / self.measured, 0.15)
-        self.n = (1 - a) * self.n + a * 2 * g @ (self.anchor - w)
-        self.q = (1 - a) * self.q + a * self.rate * (g @ pg)
-        self.power = (1 - a) * self.power + a * np.mean(pg**2)
-        signal = self.n / self.q if self.q else 0
-        self.anchor = (self.t * self.anchor + 3 * k * w) / (self.t + 3 * k)
-        if signal > 0:
-            self.size = max(self.size, typical)
-        prior = 4.5 * self.size / np.sqrt(self.power) / length**0.4
-        self.ceiling = (0.7 if isinstance(self.directions[0], Sgd) else 1.5) * prior
-
-        h = self.wanted / prior
-        slack = min(0.04 + h, 0.3 - 0.25 * np.log(h))
-        room = max(-1, (signal + slack) / np.sqrt(max(slack, 0.04)))
-        self.age += k if room < 0 else 0.15 * k
-        patience = np.clip(length / 40, 20, 150)
-        gain = 0.25 * (patience / (patience + self.age)) ** 3
-        limit = np.clip(60 / length, 0.05, 0.3) / (1 + 2 * h)
-        grown = self.wanted * np.exp(k * f * np.clip(gain * room, -limit, limit))
-        self.highest = max(self.highest, min(self.wanted, self.ceiling))
-        grown = max(grown, min(0.3 * self.highest, self.wanted))
-        excess = max(0, self.wanted - self.ceiling)
-        self.wanted = min(grown, self.ceiling + excess * max(0, 1 - k * gain))
+            self.anchor, self.agreement, self.jitter, self.coherence = w, 0, 0, 1 / noise
+        else:
+            a, moved = 3 * k / (age + 3 * k), w - self.w
+            self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
+            self.jitter += a * ((g - self.g) @ moved / (1 - self.beta**k) - self.jitter)
+            self.anchor = self.anchor + a * (w - self.anchor)
+            shares = self.sample(map(np.full_like, self.weights, self.shares))
+            speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
+            self.coherence += a * (speed / noise - self.coherence)
+            signal = self.agreement / self.jitter if self.jitter > 0 else np.sign(self.agreement)
+            self.x *= np.exp(k * gain * np.clip(signal + (0 if self.trained else 0.45), -1, 1))
+        leeway = 1 if self.trained else (1 + age / 2000) / max(1, self.coherence)
+        self.x = min(max(self.x, 0.5 * self.highest), 0.4, self.reach * leeway)
+        self.highest = max(self.highest, self.x)
+        self.w, self.g, self.path = w, g, 0.0

@@ -5,19 +5,20 @@ from typing import Protocol
 from torch import Tensor
 
 from adlr.batches import Batch, Buffers, Group
-from adlr.sample import Sample
 from adlr.scalars import Flag, Scalar
 
 
 class Direction(Protocol):
+    normalised: bool  # whether a step's size is free of the gradient's
+
     def buffers(self, param: Tensor, group: Group) -> Buffers:
         """A parameter's state before its first step."""
 
     def l2(self, group: Group) -> float:
         """The multiple of the weights that this direction adds to the gradient."""
 
-    def precondition(self, gradient: Tensor, sample: Sample) -> Tensor:
-        """How far this gradient will move the sampled weights in all, per unit of rate."""
+    def momentum(self, group: Group) -> float:
+        """How much of a gradient is left to act after each step."""
 
     def update(self, batch: Batch, lr: Scalar, valid: Flag) -> None:
         """Takes the step. It changes nothing if `valid` is a false tensor."""

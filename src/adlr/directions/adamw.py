@@ -7,11 +7,12 @@ from torch import Tensor
 
 from adlr.batches import Batch, Buffers, Group
 from adlr.kernels import aligned, fused
-from adlr.sample import Sample
 from adlr.scalars import Flag, Scalar
 
 
 class AdamW:
+    normalised = True
+
     def buffers(self, param: Tensor, group: Group) -> Buffers:
         # Squares of ordinary gradients underflow in float16; bfloat16 has float32's range.
         dtype = torch.float32 if param.dtype == torch.float16 else param.dtype
@@ -24,13 +25,8 @@ class AdamW:
     def l2(self, group: Group) -> float:
         return 0.0
 
-    def precondition(self, gradient: Tensor, sample: Sample) -> Tensor:
-        group, states = sample.batch.group, sample.batch.states
-        beta = group["betas"][1]
-        steps = torch.stack([state["step"] for state in states]).to(gradient.dtype) + 1
-        squares = sample.flat([state["exp_avg_sq"] for state in states])
-        squares = squares.lerp(gradient.square(), 1 - beta).div_(sample.spread(1 - beta**steps))
-        return gradient / squares.sqrt_().add_(group["eps"])
+    def momentum(self, group: Group) -> float:
+        return float(group["betas"][0])
 
     def update(self, batch: Batch, lr: Scalar, valid: Flag) -> None:
         group = batch.group

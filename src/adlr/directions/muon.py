@@ -8,7 +8,6 @@ from adlr.directions.adamw import AdamW
 from adlr.hardware import has_fast_bfloat16
 from adlr.kernels import add_scaled, blend, either, scale
 from adlr.matrices import is_hidden_by_shape, is_matrix
-from adlr.sample import Sample
 from adlr.scalars import Flag, Scalar, where
 from adlr.shards import is_flat_shard, part_of, whole
 
@@ -33,10 +32,8 @@ class Muon(AdamW):
             return {"momentum_buffer": zeros(param)}
         return super().buffers(param, group)
 
-    def precondition(self, gradient: Tensor, sample: Sample) -> Tensor:
-        if "exp_avg" in sample.batch.states[0]:
-            return super().precondition(gradient, sample)
-        return gradient.sign()  # as large as AdamW's, and unlike Muon's own it can be sampled
+    def momentum(self, group: Group) -> float:
+        return super().momentum(group) if group["muon"] is False else float(group["momentum"])
 
     def update(self, batch: Batch, lr: Scalar, valid: Flag) -> None:
         if "exp_avg" in batch.states[0]:

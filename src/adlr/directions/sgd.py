@@ -7,11 +7,12 @@ from torch import Tensor
 
 from adlr.batches import Batch, Buffers, Group, zeros
 from adlr.kernels import aligned, fused
-from adlr.sample import Sample
 from adlr.scalars import Flag, Scalar
 
 
 class Sgd:
+    normalised = False
+
     def buffers(self, param: Tensor, group: Group) -> Buffers:
         # Never 16 bits wide: torch's fused CPU kernel gives wrong values for bfloat16.
         return {"momentum_buffer": zeros(param)}
@@ -19,8 +20,8 @@ class Sgd:
     def l2(self, group: Group) -> float:
         return float(group["weight_decay"])
 
-    def precondition(self, gradient: Tensor, sample: Sample) -> Tensor:
-        return gradient / (1 - float(sample.batch.group["momentum"]))
+    def momentum(self, group: Group) -> float:
+        return float(group["momentum"])
 
     def update(self, batch: Batch, lr: Scalar, valid: Flag) -> None:
         tensors = (
@@ -28,7 +29,7 @@ class Sgd:
             batch.local(batch.grads),
             batch.buffers("momentum_buffer"),
         )
-        _sgd(lr, valid, *tensors, float(batch.group["momentum"]), self.l2(batch.group))
+        _sgd(lr, valid, *tensors, self.momentum(batch.group), self.l2(batch.group))
 
 
 @fused(

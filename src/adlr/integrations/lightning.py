@@ -9,7 +9,7 @@ from adlr.control import diagnostics
 
 
 class RateMonitor(Callback):
-    """Logs `adlr/lr`, `adlr/signal` and `adlr/skipped` every `log_every_n_steps` steps.
+    """Logs `adlr/lr` and the rest of `adlr.diagnostics` every `log_every_n_steps` steps.
 
     Further adlr optimizers log under `adlr-2/`, `adlr-3/` and so on.
     """

@@ -8,7 +8,7 @@ from adlr.control import diagnostics
 
 
 def log_applied_rate(trainer: Trainer) -> None:
-    """Makes `learning_rate` the applied rate, and adds `adlr_signal` and `adlr_skipped`."""
+    """Makes `learning_rate` the applied rate, and adds the rest of `adlr.diagnostics`."""
     # First in line, since TensorBoard and its like would otherwise have logged already.
     trainer.callback_handler.callbacks.insert(0, _AppliedRate())
 

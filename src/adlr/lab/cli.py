@@ -13,8 +13,8 @@ from adlr.lab.settings import Request
 
 COMPARED = ["adlr:drift", "adlr-adamw", "adlr-muon", "adlr:caffe", "sgd", "adam"]
 OPTIMIZERS = (
-    "NAME[:RULE][,option=value...]. The names: adlr, adlr-adamw, adlr-muon, sgd, adam, adamw, "
-    "adagrad, adadelta, muon, prodigy, schedule-free, or a class's import path."
+    "NAME[:RULE][,option=value...]. The names: adlr-auto, adlr, adlr-adamw, adlr-muon, sgd, "
+    "adam, adamw, adagrad, adadelta, muon, prodigy, schedule-free, or a class's import path."
 )
 
 app = typer.Typer(
@@ -37,7 +37,9 @@ def train(
     data: options.Data = Request.data,
     model: options.Model = Request.model,
     task: options.OwnTask = None,
-    optimizer: Annotated[str, Option(help=OPTIMIZERS)] = "adlr",
+    optimizer: Annotated[
+        str | None, Option(help=f"{OPTIMIZERS} By default adlr-auto, or with --rule, adlr.")
+    ] = None,
     rule: Annotated[str | None, Option(help="For adlr: drift (default), paper or caffe.")] = None,
     lr: Annotated[float, Option(help="The starting rate. The drift rule needs none.")] = 1e-3,
     steps: options.Steps = Request.steps,
@@ -56,7 +58,7 @@ def train(
     """Train one network; write its result and its weights."""
     from adlr.lab import commands, methods
 
-    method, *others = methods.grid([optimizer], [lr], rule)
+    method, *others = methods.grid([optimizer or ("adlr" if rule else "adlr-auto")], [lr], rule)
     if others:
         raise InputError("train takes one rate: compare takes several")
     commands.train(_request(context), method, seed, out, checkpoint_every)

@@ -27,8 +27,9 @@ class Kind(NamedTuple):
 
 
 KNOWN = {
-    "adlr": Kind("adlr.AdLR", needs_rate=False),
-    "adlr-adamw": Kind("adlr.AdLRAdamW", needs_rate=False),
+    "adlr-auto": Kind("adlr.auto", needs_rate=False, takes_module=True),
+    "adlr": Kind("adlr.AdLR", needs_rate=False, takes_module=True),
+    "adlr-adamw": Kind("adlr.AdLRAdamW", needs_rate=False, takes_module=True),
     "adlr-muon": Kind("adlr.AdLRMuon", needs_rate=False, takes_module=True),
     "sgd": Kind("torch.optim.SGD", (("momentum", 0.9),)),
     "adam": Kind("torch.optim.Adam"),

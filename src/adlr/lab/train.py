@@ -18,6 +18,7 @@ from adlr.lab.models.classifier import Classifier
 from adlr.lab.settings import Run
 from adlr.lab.store import CURVES, FORMAT, Curve, Result, require_format
 from adlr.lab.task import Split, Task
+from adlr.non_finite import NonFiniteGradientError
 
 LOG_POINTS = 100
 STUCK = (10, 0.05)  # skipped steps, and their part of all so far, that mark divergence
@@ -72,6 +73,8 @@ class Trainer:
                 self.losses.append(self.step(next(self.feed)))
                 if self.step_count in points:
                     self._record(self.step_count in tests)
+            except NonFiniteGradientError:
+                self.diverged = True
             except (RuntimeError, ValueError) as error:  # some losses refuse NaN
                 self.diverged = not all(w.isfinite().all() for w in self.model.parameters())
                 if not self.diverged:

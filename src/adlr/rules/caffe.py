@@ -17,6 +17,7 @@ from torch import Tensor
 from adlr.batches import Batch, Buffers, zeros
 from adlr.directions import Direction
 from adlr.kernels import either
+from adlr.rules import OneRate, Run
 from adlr.scalars import Flag, Scalar, ratio, where
 from adlr.schedule import Clock
 from adlr.shards import is_flat_shard, process_groups
@@ -32,7 +33,7 @@ class CaffeState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Caffe:
+class Caffe(OneRate):
     name: ClassVar[str] = "caffe"
     State: ClassVar[Any] = CaffeState
     sums: ClassVar[int] = 3
@@ -45,9 +46,6 @@ class Caffe:
         if is_flat_shard(param):
             raise ValueError("FSDP1 merges the tensors that the caffe rule needs apart: use FSDP2")
         return {"last_velocity": zeros(param)}
-
-    def due(self, step: Scalar) -> Flag:
-        return True
 
     def measure(self, batch: Batch, share: Scalar, direction: Direction) -> Tensor:
         groups = process_groups(batch.params[0])
@@ -65,12 +63,10 @@ class Caffe:
                 rows.append(sums / max(1, param.numel()))
         return torch.stack(rows).sum(0)
 
-    def advance(
-        self, state: CaffeState, sums: list[Scalar], clock: Clock, length: Scalar
-    ) -> CaffeState:
+    def advance(self, state: CaffeState, sums: list[Scalar], run: Run) -> CaffeState:
         newer, older, tensors = sums
         change = ratio(GAMMAS[0] * newer + GAMMAS[1] * older, 2 * tensors)
-        rate = state.rate + where(clock.step >= FIRST_STEP, change, 0.0)
+        rate = state.rate + where(run.clock.step >= FIRST_STEP, change, 0.0)
         return CaffeState(rate, ratio(newer, tensors))
 
     def remember(self, batch: Batch, state: CaffeState, direction: Direction, valid: Flag) -> None:

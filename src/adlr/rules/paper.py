@@ -16,6 +16,7 @@ from adlr.checks import require_choice, require_range
 from adlr.directions import Direction
 from adlr.kernels import either
 from adlr.reductions import flatten
+from adlr.rules import OneRate, Run
 from adlr.scalars import Flag, Scalar, ratio, sqrt, where
 from adlr.schedule import Clock
 
@@ -26,7 +27,7 @@ class PaperState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Paper:
+class Paper(OneRate):
     gamma1: float = 1e-2
     gamma2: float = 1e-3
     gamma3: float = 1e-2
@@ -48,9 +49,6 @@ class Paper:
     def buffers(self, param: Tensor, large: bool) -> Buffers:
         return {"last_grad": zeros(param)}
 
-    def due(self, step: Scalar) -> Flag:
-        return True
-
     def measure(self, batch: Batch, share: Scalar, direction: Direction) -> Tensor:
         rows = []
         for chunk in batch.chunks():
@@ -59,13 +57,11 @@ class Paper:
             rows.append(torch.stack([now @ last, now @ now, last @ last]))
         return torch.stack(rows).sum(0)
 
-    def advance(
-        self, state: PaperState, sums: list[Scalar], clock: Clock, length: Scalar
-    ) -> PaperState:
+    def advance(self, state: PaperState, sums: list[Scalar], run: Run) -> PaperState:
         product, now, last = sums
         signal = ratio(product, sqrt(now) * sqrt(last)) if self.product == "cosine" else product
         rate = state.rate + self.gamma1 * signal + self.gamma2 * state.signal
-        return PaperState(where(rate < 0, self.gamma3 * clock.first_lr, rate), signal)
+        return PaperState(where(rate < 0, self.gamma3 * run.clock.first_lr, rate), signal)
 
     def remember(self, batch: Batch, state: PaperState, direction: Direction, valid: Flag) -> None:
         for chunk in batch.chunks():

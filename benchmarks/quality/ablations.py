@@ -1,0 +1,38 @@
+"""`drift` with one mechanism taken out at a time, as patches that last for one run."""
+
+from unittest import mock
+
+from adlr.rules.drift import steering, survey
+
+
+def _constants(**values):
+    return lambda: mock.patch.multiple(steering, **values)
+
+
+def _start(**fields):
+    begin = steering.begin
+    return lambda: mock.patch.object(steering, "begin", lambda *a: begin(*a)._replace(**fields))
+
+
+def _one_part():
+    sort = survey.sort
+
+    def majority_for_all(everyone, pretrained):
+        parts = sort(everyone, pretrained)
+        return dict.fromkeys(parts, max(parts.values(), key=list(parts.values()).count))
+
+    return mock.patch.object(survey, "sort", majority_for_all)
+
+
+WITHOUT = {
+    "signal": _constants(GAIN=0.0),
+    "slack": _constants(SLACK=0.0),
+    "floor": _constants(FLOOR=0.0),
+    "warm-up": _start(warmed=1.0),
+    "top": _constants(TOP=1e9),
+    "reach": _constants(REACH=dict.fromkeys(steering.REACH, 1e9)),
+    "damping": _start(damped=0.0),
+    "growth": _start(fresh=0.0),
+    "gentle-start": _constants(GENTLE=1.0),
+    "head-rate": _one_part,
+}

@@ -1,0 +1,57 @@
+"""The choice among the three classes."""
+
+from typing import Unpack
+
+from torch import nn
+
+from adlr.base import SharedOptions
+from adlr.matrices import hidden_matrices
+from adlr.optimizers import AdLRAdamW, AdLRMuon
+from adlr.rules.drift.survey import FRESH, Facts, examine, sort
+
+FEWEST_MATRICES = 3  # on shallower networks Muon gains little, and it cannot train a shallow GAN
+
+
+def auto(
+    model: nn.Module,
+    *,
+    weight_decay: float = 0.0,
+    pretrained: bool | None = None,
+    **options: Unpack[SharedOptions],
+) -> AdLRAdamW | AdLRMuon:
+    """The optimizer for this model: `AdLRMuon` to train from scratch, `AdLRAdamW` to fine-tune.
+
+    Say how the run ends: give `total_steps`, or use a scheduler that decays, or set `average`.
+
+    Args:
+        model: the module to train. With fewer than three hidden matrices it gets `AdLRAdamW`.
+        weight_decay, pretrained, **options: as for `AdLRAdamW`; `total_steps` is among them.
+
+    Example:
+        >>> model = torch.nn.Sequential(*[torch.nn.Linear(32, 32) for _ in range(4)])
+        >>> type(adlr.auto(model, total_steps=10_000)).__name__
+        'AdLRMuon'
+        >>> type(adlr.auto(model, total_steps=10_000, pretrained=True)).__name__
+        'AdLRAdamW'
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"auto takes the model itself, not {type(model).__name__}")
+    kind = AdLRMuon if _suits_muon(model, pretrained) else AdLRAdamW
+    return kind(model, weight_decay=weight_decay, pretrained=pretrained, **options)
+
+
+def _suits_muon(model: nn.Module, pretrained: bool | None) -> bool:
+    hidden = hidden_matrices(model)
+    if pretrained or sum(weight.requires_grad for weight in hidden) < FEWEST_MATRICES:
+        return False
+    # Frozen matrices count, since they may be the trained body. Quantised ones always are.
+    if any(weight.is_meta or not weight.is_floating_point() for weight in hidden):
+        return False
+    everyone = {weight: examine(weight, None) for weight in model.parameters() if weight in hidden}
+    training = [facts for weight, facts in everyone.items() if weight.requires_grad]
+    return all(_mostly_fresh(some, pretrained) for some in (list(everyone.values()), training))
+
+
+def _mostly_fresh(matrices: list[Facts], pretrained: bool | None) -> bool:
+    parts = sort(matrices, pretrained)
+    return 2 * sum(parts[facts] == FRESH for facts in matrices) > len(matrices)

@@ -1,0 +1,134 @@
+"""The default rule: raise the rate while the gradient agrees with the steps behind it.
+
+docs/rules.md states it in full and says what each part is for.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from adlr.batches import Batch, Buffers, zeros
+from adlr.directions import Direction
+from adlr.kernels import blend, either
+from adlr.reductions import flatten
+from adlr.rules import Run
+from adlr.rules.drift import steering, survey
+from adlr.rules.drift.steering import DriftState
+from adlr.sample import SAMPLED, samples, thin
+from adlr.scalars import Flag, Scalar, minimum, where
+from adlr.schedule import Clock
+from adlr.shards import from_every_rank, is_flat_shard
+
+SPARSEST = 17  # steps between measurements, in the end; a prime, so as not to beat with epochs
+THINNING = 25  # steps after which that interval grows by one
+DESCRIPTIONS = {
+    "fresh": "Weights taken as fresh",
+    "trained": "Weights taken as trained",
+    "adapters": "Weights taken as low-rank adapters",
+}
+
+
+@dataclass(frozen=True)
+class Drift:
+    pretrained: bool | None = None
+
+    name: ClassVar[str] = "drift"
+    parts: ClassVar[tuple[str, ...]] = survey.PARTS
+    State: ClassVar[Any] = DriftState
+    sums: ClassVar[int] = 5
+    lags: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if not (self.pretrained is None or isinstance(self.pretrained, bool)):
+            raise ValueError(f"pretrained must be True, False or None, not {self.pretrained!r}")
+
+    def start(self, first_lr: float) -> DriftState:
+        return DriftState()
+
+    def buffers(self, param: Tensor, large: bool) -> Buffers:
+        if is_flat_shard(param) and self.pretrained is None:
+            raise ValueError(
+                "FSDP1 flattens the matrices that show whether a model is trained: "
+                "pass pretrained=True or pretrained=False, or use FSDP2"
+            )
+        thinned = large and (param.ndim > 1 or is_flat_shard(param))
+        weights = thin(param) if thinned else param
+        return {
+            "anchor": zeros(weights).copy_(weights),
+            "last_weight": zeros(weights).copy_(weights),
+            "last_grad": zeros(weights),
+        }
+
+    def admit(
+        self,
+        members: dict[Tensor, int | None],
+        states: list[DriftState],
+        adapting: bool,
+        shard_group: dist.ProcessGroup | None,
+    ) -> tuple[list[int], list[DriftState]]:
+        own = [survey.examine(param, part) for param, part in members.items()]
+        everyone = from_every_rank(own, shard_group)
+        parts = survey.sort(everyone, self.pretrained)
+        gentle = not any(f.matrix and part == survey.FRESH for f, part in parts.items())
+        # A rate with no weights behind it comes from format 1.
+        old = 0.0 if any(state.weights for state in states) else states[0].rate
+        states = [DriftState()] * len(states) if old else list(states)
+        body = Counter(parts[facts] for facts in everyone).most_common(1)[0][0]
+        for part in {part for facts, part in parts.items() if facts.part is None}:
+            extent = survey.extent([facts for facts in everyone if parts[facts] == part], part)
+            careful = gentle and part != survey.FRESH
+            states[part] = steering.begin(part, extent, careful, part == body, adapting)
+            if old:
+                states[part] = states[part]._replace(rate=old, handed_over=old, warmed=1.0)
+        return [parts[facts] for facts in own], states
+
+    def due(self, step: Scalar) -> Flag:
+        return step % minimum(SPARSEST, 1 + step // THINNING) == 0
+
+    def measure(self, batch: Batch, share: Scalar, direction: Direction) -> Tensor:
+        rows = []
+        for sample in samples(batch):
+            w, g = sample.flat(sample.batch.params), sample.flat(sample.batch.grads)
+            anchor, last_w, last_g = [flatten(sample.batch.buffers(name)) for name in SAMPLED]
+            behind, moved, turned = anchor - w, w - last_w, g - last_g
+            if l2 := direction.l2(batch.group):
+                g, turned = g.add(w, alpha=l2), turned.add_(moved, alpha=l2)
+            count = w.new_full((), len(w))
+            sums = g @ behind, turned @ moved, behind @ behind, moved @ moved, count
+            rows.append(torch.stack(sums) * sample.stride)
+        total = torch.stack(rows).sum(0)
+        return torch.cat([total[:-1], total[-1:] * share**2])  # distances hold the share already
+
+    def advance(self, state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
+        return steering.advance(state, sums, run)
+
+    def remember(self, batch: Batch, state: DriftState, direction: Direction, valid: Flag) -> None:
+        for sample in samples(batch):
+            anchors, last_weights, last_grads = map(sample.batch.buffers, SAMPLED)
+            weights, grads = sample.views(sample.batch.params), sample.views(sample.batch.grads)
+            blend(anchors, weights, where(valid, state.pull, 0.0))
+            torch._foreach_copy_(last_weights, either(valid, weights, last_weights))
+            torch._foreach_copy_(last_grads, either(valid, grads, last_grads))
+
+    def pace(self, state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
+        return steering.pace(state, squared_gradient, run)
+
+    def rate(self, state: DriftState, clock: Clock) -> Scalar:
+        return state.rate
+
+    def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
+        signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"
+        if min(state.warmed, clock.warmth) < 1:
+            why = "it is warming up"
+        elif state.relative_rate >= state.relative_ceiling:
+            why = f"it is at its ceiling, and {signal}"
+        elif state.relative_rate <= state.relative_floor:
+            why = f"it is at its floor, and {signal}"
+        else:
+            way = "raises" if state.signal > state.target else "lowers"
+            why = f"{signal}, which {way} it, under a ceiling of {state.ceiling:.2g}"
+        return DESCRIPTIONS[part], why

@@ -1,0 +1,156 @@
+"""The rate of one part of the weights: a ceiling keeps it safe, and the signal tunes it below.
+
+A relative rate is a step over the size of the weights. These twelve numbers are all that is tuned.
+"""
+
+from typing import NamedTuple
+
+from adlr.rules import Run
+from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED, Extent
+from adlr.scalars import Scalar, clamp, exp, lerp, maximum, minimum, ratio, sqrt, where
+
+REACH = {  # the relative ceiling, times the span
+    FRESH: 30.0,  # above it, wide transformers stall
+    TRAINED: 13.0,  # about half of that at which pretrained encoders collapse
+    ADAPTERS: 2.5,  # the same, for a span that counts ranks
+}
+TOP = 0.4  # however narrow the network: policies fall apart above it
+START = 0.05  # a relative rate that suits most narrow networks
+GENTLE = 0.25  # of the start, if all weights are trained: they have little to gain, much to lose
+FLOOR = 0.5  # of the highest rate so far: weights that turn back disagree at any rate
+SLACK = 0.45  # the disagreement to put up with, since the best rates do cause some jitter
+GAIN = 2.0  # a steady signal moves the rate as a power of the age, and this is the highest
+WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its most coherent
+HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
+TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
+
+
+class DriftState(NamedTuple):
+    rate: Scalar = 0.0  # in torch's units, before any decay
+    ceiling: Scalar = 0.0  # likewise
+    signal: Scalar = 0.0  # above 0 while the weights travel; -1 when they only jitter
+    target: Scalar = 0.0
+    relative_rate: Scalar = 0.0
+    relative_ceiling: Scalar = 0.0
+    relative_floor: Scalar = 0.0
+    # From the survey.
+    weights: Scalar = 0.0
+    size: Scalar = 0.0
+    reach: Scalar = 0.0  # the relative ceiling that width and depth allow
+    fresh: Scalar = 0.0  # 1 or 0
+    damped: Scalar = 0.0  # 1 or 0
+    blank: Scalar = 0.0  # 1 or 0
+    # From format 1.
+    handed_over: Scalar = 0.0  # its rate, until the next step has made that a relative one,
+    inherited: Scalar = 0.0  # which then stays allowed
+    # Since the part last gained weights.
+    age: Scalar = 0.0
+    measured_at: Scalar = 0.0  # the age at the last measurement,
+    pull: Scalar = 0.0  # how far the anchor then moved toward the weights,
+    path: Scalar = 0.0  # and the sum of the steps allowed since
+    warmed: Scalar = 0.0  # from 0 to 1 over the warm-up
+    exempt: Scalar = 0.0  # 1 while a part that began under a hold warms up regardless
+    # Running means.
+    agreement: Scalar = 0.0
+    jitter: Scalar = 0.0
+    coherence: Scalar = 0.0  # the distance moved, over that which noise would give
+    usual_gradient: Scalar = 0.0  # root mean squares, for SGD alone
+    recent_gradient: Scalar = 0.0
+
+
+def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -> DriftState:
+    """The state of a part that has just gained weights.
+
+    It is `gentle` if no matrix is fresh, and the `body` if no part has more tensors.
+    """
+    reach = REACH[part] / extent.span
+    start = min(reach, START) * (GENTLE if gentle and part == TRAINED else 1.0)
+    return DriftState(
+        target=0.0 if gentle else -SLACK,
+        relative_rate=start,
+        relative_ceiling=min(reach, TOP),
+        weights=float(extent.weights),
+        size=extent.size,
+        reach=reach,
+        fresh=float(part == FRESH),
+        damped=float(body and not gentle),
+        blank=float(extent.blank),
+        exempt=float(not adapting),
+    )
+
+
+def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
+    along, bend, away, moved, count = sums
+    first, age = state.measured_at == 0, minimum(state.age + 1, HORIZON)
+    steps = state.age + 1 - state.measured_at
+    pull = where(first, 1.0, TRAIL * steps / (age + TRAIL * steps))
+
+    beta = run.momentum
+    spent = 1 - beta**steps  # the share of the last measured gradient that has acted by now
+    agreement = where(first, 0.0, lerp(state.agreement, 2 * along, pull))
+    jitter = where(first, 0.0, lerp(state.jitter, bend / spent, pull))
+    signal = where(jitter > 0, ratio(agreement, jitter), where(agreement < 0, -1.0, 1.0))
+
+    speed = where(first, 1.0, minimum(1.0, ratio(sqrt(ratio(moved, count)), state.path)))
+    speed_of_noise = sqrt(steps - 2 * beta * spent / (1 - beta**2)) / steps
+    coherence = lerp(state.coherence, speed / speed_of_noise, pull)
+    # While fresh weights give nonsense, steps all point one way, and can flatten a body for good.
+    damping = maximum(1.0, state.damped * coherence)
+    leeway = (1 + state.fresh * age / HORIZON) / damping
+    ceiling = maximum(minimum(TOP, state.reach * leeway), state.inherited)
+
+    gain = GAIN / (age + _warm_up(run)) * run.clock.factor * minimum(1.0, run.clock.warmth)
+    error = where(first, 0.0, clamp(-1.0, signal - state.target, 1.0))
+    floor = maximum(state.relative_floor, FLOOR * state.relative_rate)
+    relative = maximum(state.relative_rate * exp(steps * gain * error), floor)
+    # Weights that began at nothing show their size only by how far they travel.
+    travelled = where((state.blank > 0) & (agreement > 0), sqrt(ratio(away, count)), 0.0)
+    return state._replace(
+        signal=signal,
+        relative_rate=minimum(relative, ceiling),
+        relative_ceiling=ceiling,
+        relative_floor=floor,
+        size=maximum(state.size, travelled),
+        measured_at=state.age + 1,
+        pull=pull,
+        path=0.0,
+        agreement=agreement,
+        jitter=jitter,
+        coherence=coherence,
+    )
+
+
+def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
+    age, warmed = state.age + 1, minimum(1.0, state.warmed + 1 / _warm_up(run))
+    size, usual, recent = state.size, state.usual_gradient, state.recent_gradient
+    unit = size
+    if not run.normalised:
+        # `recent` bounds the momentum, so that a spike cannot carry the weights off, and `usual`
+        # keeps a vanishing gradient from raising the rate at once, or undoing the annealing.
+        now = sqrt(ratio(squared_gradient, state.weights)) + run.l2 * size
+        usual = lerp(usual, now, run.clock.factor * TRAIL / (minimum(age, HORIZON) + TRAIL - 1))
+        recent = lerp(recent, now, 1 - run.momentum)
+        unit = (1 - run.momentum) * ratio(size, maximum(usual, recent))
+    warmth = minimum(warmed, run.clock.warmth)
+    inherited = ratio(state.handed_over, unit * warmth)
+    relative = where(inherited > 0, inherited, state.relative_rate)
+    paced = state._replace(
+        rate=relative * warmth * unit,
+        ceiling=maximum(relative, state.relative_ceiling) * unit,
+        relative_rate=relative,
+        handed_over=0.0,
+        inherited=maximum(state.inherited, inherited),
+        age=age,
+        path=state.path + relative * warmth * size * run.clock.factor,
+        warmed=warmed,
+        exempt=where(warmed < 1, state.exempt, 0.0),
+        usual_gradient=usual,
+        recent_gradient=recent,
+    )
+    if run.adapting:
+        return paced
+    return DriftState(*[where(state.exempt > 0, *pair) for pair in zip(paced, state, strict=True)])
+
+
+def _warm_up(run: Run) -> Scalar:
+    return WARM_UP * sqrt(minimum(run.length, HORIZON))

@@ -1,0 +1,134 @@
+"""What the weights are, read from the weights themselves: trained, adapters or fresh."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from adlr.matrices import is_matrix
+from adlr.shards import whole
+
+PARTS = ("fresh", "trained", "adapters")
+FRESH, TRAINED, ADAPTERS = range(3)
+
+CORNER = (256, 4_096)  # of a matrix: plenty to show structure, at a cost that is bounded
+SIGNIFICANT = 12  # standard deviations; independent draws stay under 4 in each of three tests
+ADAPTER_ASPECT, ADAPTER_RANK, ADAPTER_COUNT = 4, 256, 4
+DEFAULT_SIZE = 1 / math.e  # of torch's initial weights, over the root of the fan-in
+BLANK = 0.1  # of that: weights this small say nothing of how far they must go
+
+
+class Facts(NamedTuple):
+    """What is known of one parameter. Ranks exchange these, and never the weights."""
+
+    shape: tuple[int, ...]
+    matrix: bool
+    log_sum: float  # over the nonzero weights of its corner,
+    nonzero: int  # which are this many
+    structured: bool
+    part: int | None
+
+    @property
+    def width(self) -> int:
+        return min(self.shape[:2])
+
+
+class Extent(NamedTuple):
+    """The scales of one part."""
+
+    weights: int
+    size: float  # of a typical weight
+    span: float  # grows with width and depth, as the effect of a step on the outputs does
+    blank: bool  # whether the size is a mere guess
+
+
+def examine(param: Tensor, part: int | None) -> Facts:
+    corner = whole(param.detach())
+    if matrix := is_matrix(param):
+        corner = corner.flatten(1)
+        corner = (corner.T if len(corner) > corner.shape[1] else corner)[: CORNER[0], : CORNER[1]]
+        corner = corner.cpu().double()  # the same verdict on every device, and under autocast
+    logs = corner[corner != 0].abs().to(torch.promote_types(corner.dtype, torch.float32)).log()
+    structured = matrix and part is None and structure(corner) > SIGNIFICANT
+    return Facts(tuple(param.shape), matrix, float(logs.sum()), len(logs), structured, part)
+
+
+def structure(matrix: Tensor) -> float:
+    """How far a wide matrix is from independent draws, in standard deviations.
+
+    Training correlates the rows, and makes some rows and some columns larger than others.
+    """
+    rows, columns = matrix.shape
+    centred = matrix - matrix.mean()
+    gram, squares = centred @ centred.T, centred.square()
+    squares = squares / squares.mean()
+    spread = gram.square().sum() / gram.trace().square() * rows * columns / (rows + columns + 1)
+    scores = [
+        (spread - 1) * math.sqrt(rows * columns),
+        (squares.mean(1).var() * columns / squares.var() - 1) * math.sqrt(rows / 2),
+        (squares.mean(0).var() * rows / squares.var() - 1) * math.sqrt(columns / 2),
+    ]
+    return float(torch.stack(scores).nan_to_num(0.0, 0.0).clamp_min(0).sum())
+
+
+def sort(everyone: list[Facts], pretrained: bool | None) -> dict[Facts, int]:
+    """The part of each parameter. Those that have one keep it."""
+    matrices = [facts for facts in everyone if facts.matrix]
+    ranks = _adapter_ranks(matrices) if pretrained is not False else set()
+
+    def guess(facts: Facts) -> int:
+        if facts.part is not None:
+            return facts.part
+        if _is_thin(facts) and facts.width in ranks:
+            return ADAPTERS
+        return TRAINED if facts.structured else FRESH
+
+    votes = Counter(map(guess, matrices))
+    guessed = votes[TRAINED] >= max(1, votes[FRESH])
+    majority = TRAINED if (guessed if pretrained is None else pretrained) else FRESH
+    # `pretrained=True` that only confirms the guess leaves a new head its own rate.
+    overruled = pretrained is False or (pretrained and not guessed)
+
+    def decide(facts: Facts) -> int:
+        if facts.part is None and not facts.matrix:
+            return majority
+        part = guess(facts)
+        return majority if overruled and facts.part is None and part != ADAPTERS else part
+
+    return {facts: decide(facts) for facts in everyone}
+
+
+def _is_thin(facts: Facts) -> bool:
+    return facts.width <= ADAPTER_RANK and max(facts.shape[:2]) > ADAPTER_ASPECT * facts.width
+
+
+def _adapter_ranks(matrices: list[Facts]) -> set[int]:
+    """Adapters are thin matrices down to a rank and up again, and most of what trains."""
+    thin = [facts for facts in matrices if _is_thin(facts)]
+    ranks = {f.width for f in thin if f.shape[0] == f.width}
+    ranks &= {f.width for f in thin if f.shape[1] == f.width}
+    count = sum(facts.width in ranks for facts in thin)
+    return ranks if count >= ADAPTER_COUNT and 2 * count > len(matrices) else set()
+
+
+def extent(members: list[Facts], part: int) -> Extent:
+    weights = sum(math.prod(facts.shape) for facts in members)
+    matrices = [facts for facts in members if facts.matrix]
+    if not matrices:  # vectors alone, or FSDP1's shards: together they count as a square matrix
+        side = max(1, math.isqrt(weights))
+        logs, nonzero = sum(f.log_sum for f in members), sum(f.nonzero for f in members)
+        matrices = [Facts((side, side), True, logs, nonzero, False, part)]
+    sizes, defaults = [], []
+    for facts in matrices:
+        size = math.exp(facts.log_sum / facts.nonzero) if facts.nonzero else 0.0
+        defaults.append(default := DEFAULT_SIZE / math.sqrt(math.prod(facts.shape[1:])))
+        if part == TRAINED and size > 0:
+            sizes.append(size)
+        elif size > BLANK * default:
+            sizes.append(max(size, default))
+    span = math.sqrt(sum(f.width if part == ADAPTERS else f.width**2 for f in matrices))
+    # The lower median, which no odd tensor can raise.
+    ranked = sorted(sizes or defaults)
+    return Extent(weights, ranked[(len(ranked) - 1) // 2], span, blank=not sizes)

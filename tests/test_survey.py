@@ -1,0 +1,195 @@
+"""What the weights are taken for, and the ceilings and the choice of class that follow."""
+
+import re
+
+import pytest
+import torch
+import transformers
+from harness import KINDS, setup, train, trained
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from torch import nn
+
+import adlr
+
+
+def body(width=128, depth=4, learnt=False):
+    """Training leaves a few strong directions in a matrix, as `learnt` does."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*[nn.Linear(width, width) for _ in range(depth)])
+    for layer in model if learnt else []:
+        layer.weight.data += 0.1 * torch.randn(width, 4) @ torch.randn(4, width) / width**0.5
+    return model
+
+
+def step(optimizer, count=1):
+    for _ in range(count):
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                weight.grad = torch.randn_like(weight) if weight.requires_grad else None
+        optimizer.step()
+    return optimizer
+
+
+def told(optimizer):
+    """The count of tensors and the rate, by what `explain` says that they were taken for."""
+    found = re.findall(r"taken as (.+) \((\d+) tensors?\) move at (\S+):", adlr.explain(optimizer))
+    return {part: (int(count), float(rate)) for part, count, rate in found}
+
+
+def counts(model, **options):
+    return {part: n for part, (n, _) in told(step(adlr.AdLRAdamW(model, **options))).items()}
+
+
+def ceiling(model, **options):
+    return adlr.diagnostics(step(adlr.AdLRAdamW(model, **options)))["ceiling"]
+
+
+INITS = [
+    nn.init.normal_,
+    nn.init.xavier_uniform_,
+    nn.init.orthogonal_,
+    nn.init.trunc_normal_,
+    nn.init.uniform_,
+    nn.init.zeros_,
+    nn.init.ones_,
+]
+
+
+@given(st.sampled_from(INITS), st.integers(2, 300), st.integers(2, 300), st.integers(0, 9))
+def test_initial_weights_are_fresh(init, rows, columns, seed):
+    torch.manual_seed(seed)
+    assert counts([nn.Parameter(init(torch.empty(rows, columns)))]) == {"fresh": 1}
+
+
+def test_a_network_that_has_learnt_is_trained():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Linear(64, 1))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    for x in torch.randn(300, 64, 32):
+        optimizer.zero_grad()
+        (model(x) - x[:, :1] * x[:, 1:2]).square().mean().backward()
+        optimizer.step()
+    assert counts(model)["trained"] >= 5  # of 6
+
+
+def test_a_new_head_on_a_trained_body_has_a_faster_rate(drift_kind):
+    model = body(512, 8, learnt=True).append(nn.Linear(512, 10))
+    parts = told(step(KINDS[drift_kind](model), 10))
+    assert (parts["trained"][0], parts["fresh"][0]) == (17, 1)
+    assert parts["fresh"][1] > 3 * parts["trained"][1]
+
+
+def test_weights_that_are_loaded_after_the_optimizer_is_built():
+    model = body()
+    optimizer = adlr.AdLRAdamW(model)
+    for weight in model.parameters():  # a step on zeros, as distributed checkpoints take
+        weight.grad = torch.zeros_like(weight)
+    optimizer.step()
+    model.load_state_dict(body(learnt=True).state_dict())
+    assert told(step(optimizer)).keys() == {"trained"}
+
+
+def test_pretrained_overrides_the_guess():
+    assert counts(body(), pretrained=True) == {"trained": 8}
+    assert counts(body(learnt=True), pretrained=False) == {"fresh": 8}
+    with pytest.raises(ValueError, match="pretrained must be"):
+        adlr.AdLRAdamW(body(), pretrained="no")
+
+
+def with_lora():
+    config = transformers.GPT2Config(vocab_size=20, n_embd=64, n_layer=2, n_head=2)
+    lora = LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
+    return get_peft_model(transformers.GPT2LMHeadModel(config), lora)
+
+
+def test_lora_is_adapters():
+    assert counts(with_lora()) == {"low-rank adapters": 4}
+
+
+def test_the_ceiling_falls_with_width_and_depth():
+    base = ceiling(body(learnt=True))
+    assert ceiling(body(depth=16, learnt=True)) == pytest.approx(base / 2, rel=0.05)
+    # Four times the width, and weights of half the size.
+    assert ceiling(body(width=512, learnt=True)) == pytest.approx(base / 8, rel=0.05)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e4])
+def test_one_odd_tensor_does_not_set_the_ceiling(scale):
+    model = body()
+    table = nn.Embedding(20_000, 8)
+    table.weight.data *= scale
+    assert ceiling(nn.ModuleList([table, model])) == pytest.approx(ceiling(body()), rel=0.05)
+
+
+@pytest.mark.parametrize("how", ["added", "unfrozen"])
+@pytest.mark.parametrize("held", [False, True])
+def test_a_body_that_joins_late_begins_afresh(how, held):
+    model, head = body(learnt=True).requires_grad_(False), nn.Linear(128, 10)
+    optimizer = step(adlr.AdLRAdamW(head if how == "added" else nn.ModuleList([model, head])), 500)
+    adlr.set_adapting(optimizer, not held)
+    model.requires_grad_(True)
+    if how == "added":
+        optimizer.add_param_group({"params": model.parameters()})
+    first, later = (told(step(optimizer, count))["trained"][1] for count in (1, 200))
+    assert 0 < 50 * first < later <= 1.05 * ceiling(model)
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (body, adlr.AdLRMuon),
+        (lambda: body(depth=2), adlr.AdLRAdamW),
+        (lambda: body(learnt=True).append(nn.Linear(128, 3)), adlr.AdLRAdamW),
+        (lambda: body(depth=8, learnt=True).requires_grad_(False) + body(), adlr.AdLRAdamW),
+        (lambda: body().to("meta"), adlr.AdLRAdamW),
+        (with_lora, adlr.AdLRAdamW),
+    ],
+    ids=["fresh", "shallow", "trained", "frozen body", "not loaded", "lora"],
+)
+def test_auto_chooses(build, expected):
+    optimizer = adlr.auto(build(), total_steps=7, weight_decay=0.1)
+    assert type(optimizer) is expected
+    assert {group["weight_decay"] for group in optimizer.param_groups} == {0.1}
+    assert optimizer.state_dict()["param_groups"][0]["adlr"]["total_steps"] == 7
+
+
+def test_auto_wants_the_model():
+    with pytest.raises(TypeError, match="the model itself"):
+        adlr.auto(body().parameters())
+
+
+def test_explain_names_what_sets_the_rate():
+    model, optimizer = setup("adamw", total_steps=400)
+    assert "no step yet" in str(optimizer)
+    train(model, optimizer, 3)
+    assert "warming up" in str(optimizer) == adlr.explain(optimizer)
+    train(model, optimizer, range(3, 250))
+    assert "Annealing has brought the rate down to 50%" in str(optimizer)
+    assert "for a target of -0.45" in str(optimizer)
+    adlr.set_adapting(optimizer, False)
+    assert "set_adapting holds it" in str(optimizer)
+    assert "max_lr sets it" in str(trained("adamw", 9, max_lr=1e-6)[1])
+    assert "min_lr sets it" in str(trained("adamw", 9, min_lr=0.1)[1])
+
+
+def test_the_rate_stays_under_the_ceiling_that_is_reported(kind):
+    model, optimizer = setup(kind)
+    for index in range(300):
+        assert train(model, optimizer, [index])[0] <= adlr.diagnostics(optimizer)["ceiling"]
+
+
+def test_a_body_waits_for_a_new_head_while_its_steps_point_one_way():
+    def rates(gradient):
+        model = body(512, 8, learnt=True).append(nn.Linear(512, 10))
+        optimizer = adlr.AdLRAdamW(model, total_steps=400)
+        for _ in range(80):
+            for weight in model.parameters():
+                weight.grad = gradient(weight)
+            optimizer.step()
+        return {part: rate for part, (_, rate) in told(optimizer).items()}
+
+    coherent, noisy = rates(torch.ones_like), rates(torch.randn_like)
+    assert coherent["trained"] < 0.6 * noisy["trained"]
+    assert coherent["fresh"] >= noisy["fresh"]
