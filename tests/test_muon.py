@@ -101,3 +101,12 @@ def test_the_move_is_that_of_torchs_muon():
             optimizer.step()
     for a, b, origin in zip(ours, theirs, start, strict=True):
         assert (a - b).norm() < 0.03 * (b - origin).norm()
+
+
+@pytest.mark.parametrize("scale", [1e-14, 1e-20, 1e-25, 1e-29, 1e-35])
+def test_a_vanishing_gradient_moves_a_matrix_no_further_than_a_large_one(scale):
+    torch.manual_seed(0)
+    matrix, bias = torch.zeros(20, 20), torch.zeros(3)
+    matrix.grad, bias.grad = scale * torch.randn(20, 20), torch.ones(3)
+    adlr.AdLRMuon([matrix, bias], min_lr=1, max_lr=1).step()
+    assert matrix.square().mean().sqrt() < 0.25

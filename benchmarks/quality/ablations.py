@@ -14,6 +14,11 @@ def _start(**fields):
     return lambda: mock.patch.object(steering, "begin", lambda *a: begin(*a)._replace(**fields))
 
 
+def _never_gentle():
+    begin = steering.begin
+    return mock.patch.object(steering, "begin", lambda p, e, _, *rest: begin(p, e, False, *rest))
+
+
 def _one_part():
     sort = survey.sort
 
@@ -33,6 +38,6 @@ WITHOUT = {
     "reach": _constants(REACH=dict.fromkeys(steering.REACH, 1e9)),
     "damping": _start(damped=0.0),
     "growth": _start(fresh=0.0),
-    "gentle-start": _constants(GENTLE=1.0),
+    "gentleness": _never_gentle,
     "head-rate": _one_part,
 }

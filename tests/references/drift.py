@@ -25,6 +25,8 @@ class Drift:
         self.size = np.percentile(sizes, 50, method="lower")
         self.reach = (13 if trained else 30) / np.linalg.norm([min(w.shape) for w in matrices])
         self.x = self.highest = min(self.reach, 0.05) * (0.25 if trained else 1)
+        if self.sgd and not trained:
+            self.reach = min(self.reach, 5 / np.sqrt(sum(w.size for w in weights)))
 
     def sample(self, arrays):
         """Each sampled entry, repeated as often as it counts. The arrays have 1 or 2 axes."""

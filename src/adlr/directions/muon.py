@@ -13,6 +13,7 @@ from adlr.shards import is_flat_shard, part_of, whole
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
+TINY = 1e-12  # a smaller norm may have underflowed, and the iteration explodes above a norm of 1
 RMS = 0.2  # of an update: about AdamW's, so that one rate serves both
 STACK = 2**16  # elements in a stack of equal matrices: larger ones are faster one by one
 SMALL = 2**12  # elements in a matrix up to which float32 is as fast as bfloat16
@@ -73,7 +74,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     a, b, c = QUINTIC
     tall, alone = matrices.shape[1] > matrices.shape[2], len(matrices) == 1
     x, add_product = (matrices[0], torch.addmm) if alone else (matrices, torch.baddbmm)
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-30)
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(TINY)
     for _ in range(ITERATIONS):
         gram = x.mT @ x if tall else x @ x.mT
         factor = add_product(gram, gram, gram, beta=b, alpha=c)

@@ -16,13 +16,13 @@ REACH = {  # the relative ceiling, times the span
 }
 TOP = 0.4  # however narrow the network: policies fall apart above it
 START = 0.05  # a relative rate that suits most narrow networks
-GENTLE = 0.25  # of the start, if all weights are trained: they have little to gain, much to lose
 FLOOR = 0.5  # of the highest rate so far: weights that turn back disagree at any rate
 SLACK = 0.45  # the disagreement to put up with, since the best rates do cause some jitter
 GAIN = 2.0  # a steady signal moves the rate as a power of the age, and this is the highest
 WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its most coherent
 HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
+SGD_LENGTH = 5.0  # of SGD's step on fresh weights, in sizes: above it, GANs collapse
 
 
 class DriftState(NamedTuple):
@@ -64,7 +64,8 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
     It is `gentle` if no matrix is fresh, and the `body` if no part has more tensors.
     """
     reach = REACH[part] / extent.span
-    start = min(reach, START) * (GENTLE if gentle and part == TRAINED else 1.0)
+    # A model that is trained throughout has little to gain and much to lose.
+    start = min(reach, START) * (FLOOR**2 if gentle and part == TRAINED else 1.0)
     return DriftState(
         target=0.0 if gentle else -SLACK,
         relative_rate=start,
@@ -97,7 +98,11 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     # While fresh weights give nonsense, steps all point one way, and can flatten a body for good.
     damping = maximum(1.0, state.damped * coherence)
     leeway = (1 + state.fresh * age / HORIZON) / damping
-    ceiling = maximum(minimum(TOP, state.reach * leeway), state.inherited)
+    reach = state.reach
+    if not run.normalised:  # SGD can spend a whole step on one direction, so its length is bounded
+        longest = SGD_LENGTH / sqrt(maximum(1.0, state.weights))
+        reach = where(state.fresh > 0, minimum(reach, longest), reach)
+    ceiling = maximum(minimum(TOP, reach * leeway), state.inherited)
 
     gain = GAIN / (age + _warm_up(run)) * run.clock.factor * minimum(1.0, run.clock.warmth)
     error = where(first, 0.0, clamp(-1.0, signal - state.target, 1.0))
