@@ -193,3 +193,24 @@ def test_format_1_in_a_distributed_checkpoint(kind, tmp_path):
     set_state_dict(model, optimizer, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
     train(model, optimizer, range(30, END))
     assert flat(model).equal(resume(kind, saved, 30))
+
+
+def test_a_low_rate_of_format_1_is_not_lifted_to_the_usual_start(drift_kind):
+    saved = torch.load(RELEASED, weights_only=True)[drift_kind]
+    saved["optimizer"]["param_groups"][0]["adlr"]["numbers"][0] = 1e-5
+    model, optimizer = setup(drift_kind)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    assert max(train(model, optimizer, range(30, 34))) < 1.5e-5
+
+
+def test_a_model_that_grew_large_has_the_state_that_a_new_optimizer_expects(monkeypatch):
+    monkeypatch.setattr("adlr.base.LARGE", 200)
+    model, optimizer = setup("adamw")
+    for frozen in (True, False):
+        model[0].requires_grad_(not frozen)
+        train(model, optimizer, 2)
+    new = trained("adamw", 1)[1]
+    assert [optimizer.state[w]["anchor"].shape for w in model.parameters()] == [
+        state["anchor"].shape for state in new.state.values()
+    ]

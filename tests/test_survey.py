@@ -193,3 +193,40 @@ def test_a_body_waits_for_a_new_head_while_its_steps_point_one_way():
     coherent, noisy = rates(torch.ones_like), rates(torch.randn_like)
     assert coherent["trained"] < 0.6 * noisy["trained"]
     assert coherent["fresh"] >= noisy["fresh"]
+
+
+def test_auto_resumes_as_it_began_though_the_weights_are_trained_by_now():
+    first = step(adlr.auto(body(), total_steps=9), 3)
+    resumed = adlr.auto(body(learnt=True), total_steps=9)
+    assert type(resumed) is adlr.AdLRAdamW
+    resumed.load_state_dict(first.state_dict())
+    assert adlr.explain(resumed) == adlr.explain(first)
+    assert "AdLRMuon with the drift rule, after step 4" in adlr.explain(step(resumed))
+
+
+def test_pretrained_corrects_the_guess_of_a_saved_run():
+    model = body()
+    resumed = adlr.AdLRAdamW(model, pretrained=True)
+    resumed.load_state_dict(step(adlr.AdLRAdamW(model), 3).state_dict())
+    assert told(step(resumed)).keys() == {"trained"}
+
+
+def test_a_slow_group_for_the_body_does_not_slow_it_twice():
+    def moved(lr):
+        model, head = body(learnt=True), nn.Linear(128, 10)
+        groups = [{"params": model.parameters(), "lr": lr}, {"params": head.parameters()}]
+        step(adlr.AdLRAdamW(groups, lr=1e-3))
+        return model[0].weight - body(learnt=True)[0].weight
+
+    torch.testing.assert_close(moved(1e-5), moved(1e-3), rtol=1e-3, atol=1e-8)
+
+
+def test_a_norms_gains_do_not_pass_for_large_weights():
+    gains = [nn.Parameter(1 + 0.1 * torch.randn(768)) for _ in range(24)]
+    assert ceiling(gains) < 0.02
+    assert counts([*gains, *with_lora().parameters()]) == {"low-rank adapters": 28}
+
+
+def test_a_narrow_transformer_is_no_adapter():
+    layers = nn.Sequential(*[nn.TransformerEncoderLayer(64, 4) for _ in range(2)])
+    assert counts(nn.Sequential(nn.Embedding(1_000, 64), layers)).keys() == {"fresh"}

@@ -19,6 +19,7 @@ from adlr.checks import require_range
 from adlr.directions import Direction
 from adlr.engine import fastest_lr, take_step
 from adlr.ledger import FORMAT, KEY, Ledger, load, require_match, saved_form, store
+from adlr.matrices import is_matrix
 from adlr.migration import upgrade
 from adlr.non_finite import require_progress
 from adlr.rules import Rule
@@ -82,6 +83,7 @@ class RuleOptimizer(Optimizer):
             turn=0,
             admitted=0,
             tensors=dict.fromkeys(rule.parts, 0),
+            top_share=dict.fromkeys(rule.parts, 1.0),
             numbers={
                 "clock": Clock(first_lr)._asdict(),
                 **{part: rule.start(first_lr)._asdict() for part in rule.parts},
@@ -173,9 +175,12 @@ class RuleOptimizer(Optimizer):
         for param, group in self._members():
             if param.requires_grad or param.grad is not None or self.state.get(param):
                 kept = self.state.get(param, {}) if clock.step else {}
-                if "part" not in kept:
-                    self.state[param] = self._new_buffers(param, group, large, ledger["average"])
-                    self.state[param].update(kept)
+                if large and not _is_thinned(param, kept) and param.ndim > 1:
+                    # The model has grown large: the samples become those that a new optimizer has.
+                    kept = {name: value for name, value in kept.items() if name not in SAMPLED}
+                if not {"part", *self._rule.buffers(param, large)} <= kept.keys():
+                    new = self._new_buffers(param, group, large, ledger["average"])
+                    self.state[param] = new | kept
                 members[param] = kept.get("part")
         if not any(from_every_rank([None in members.values()], shard_group)):
             return
@@ -186,9 +191,16 @@ class RuleOptimizer(Optimizer):
         parts, states = rule.admit(members, states, ledger["adapt"], shard_group)
         for param, part in zip(members, parts, strict=True):
             self.state[param]["part"] = part
-        everywhere = from_every_rank(parts, shard_group)
-        for part, (name, state) in enumerate(zip(rule.parts, states, strict=True)):
-            ledger["tensors"][name] = everywhere.count(part)
+        lrs = {w: float(g.get("initial_lr") or g["lr"]) for w, g in self._members()}
+        own = [(part, is_matrix(w), lrs[w]) for w, part in zip(members, parts, strict=True)]
+        everyone = from_every_rank(own, shard_group)
+        several = len({part for part, _, _ in everyone}) > 1
+        for index, (name, state) in enumerate(zip(rule.parts, states, strict=True)):
+            inside = [(matrix, lr) for part, matrix, lr in everyone if part == index]
+            ledger["tensors"][name] = len(inside)
+            # The rule sets the ratio between parts, so a slow group for a body must not add to it.
+            top = max(inside, default=(False, 0.0))[1] / clock.first_lr if several else 1.0
+            ledger["top_share"][name] = min(top, 1.0) or 1.0
             store(ledger, name, state)
         ledger["admitted"] = ledger["turn"] = int(clock.step)
 
@@ -211,7 +223,7 @@ class RuleOptimizer(Optimizer):
             keys = [key for group in saved["param_groups"] for key in group["params"]]
             for (param, _group), key in zip(self._members(), keys, strict=True):
                 state = saved["state"].get(key)
-                if state and is_flat_shard(param) and _is_thinned(param, state):
+                if state and is_flat_shard(param):
                     # FSDP1 can gather only tensors that are shaped as their parameter is.
                     saved["state"][key] = {k: v for k, v in state.items() if k not in SAMPLED}
 
@@ -241,7 +253,11 @@ class RuleOptimizer(Optimizer):
             ledger = self.param_groups[0][KEY]
             given = {k: v for k, v in asdict(self._rule).items() if isinstance(v, bool)}
             # Distributed checkpoints drop an empty dictionary.
-            self._rule = replace(self._rule, **ledger.get("options", {}) | given)
+            options = ledger.get("options", {})
+            self._rule = replace(self._rule, **options | given)
+            if options | given != options:  # so the weights are sorted anew
+                for state in restored.values():
+                    state.pop("part", None)
             ledger["options"] = asdict(self._rule)
             if total_steps := self._options.get("total_steps"):
                 ledger["total_steps"] = int(total_steps)

@@ -1,14 +1,17 @@
 """The choice among the three classes."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 from torch import nn
+from torch.optim.optimizer import Optimizer, StateDict
 
 from adlr.base import SharedOptions
+from adlr.ledger import KEY
 from adlr.matrices import hidden_matrices
 from adlr.optimizers import AdLRAdamW, AdLRMuon
 from adlr.rules.drift.survey import FRESH, Facts, examine, sort
 
+CLASSES: dict[str, type[AdLRAdamW | AdLRMuon]] = {"AdLRAdamW": AdLRAdamW, "AdLRMuon": AdLRMuon}
 FEWEST_MATRICES = 3  # on shallower networks Muon gains little, and it cannot train a shallow GAN
 
 
@@ -37,7 +40,21 @@ def auto(
     if not isinstance(model, nn.Module):
         raise TypeError(f"auto takes the model itself, not {type(model).__name__}")
     kind = AdLRMuon if _suits_muon(model, pretrained) else AdLRAdamW
-    return kind(model, weight_decay=weight_decay, pretrained=pretrained, **options)
+    settings: dict[str, Any] = {"weight_decay": weight_decay, "pretrained": pretrained, **options}
+    optimizer = kind(model, **settings)
+
+    def become_the_saved_class(_: Optimizer, saved: StateDict) -> None:
+        """A resumed run's weights look trained by now, but it goes on as it began."""
+        groups = saved.get("param_groups") or [{}]
+        other = CLASSES.get(groups[0].get(KEY, {}).get("optimizer"), type(optimizer))
+        if other is not type(optimizer) and not optimizer.state:
+            twin = other(model, **settings)
+            optimizer.__class__ = other
+            for name in ("defaults", "param_groups", "_direction"):
+                setattr(optimizer, name, getattr(twin, name))
+
+    optimizer.register_load_state_dict_pre_hook(become_the_saved_class)
+    return optimizer
 
 
 def _suits_muon(model: nn.Module, pretrained: bool | None) -> bool:

@@ -39,10 +39,11 @@ def take_step(
     states = {name: load(ledger, name, rule, on_host) for name in active_parts(ledger, rule)}
     top_lr = fastest_lr(groups, on_host)
     clock = tick(before, top_lr, ledger["total_steps"])
-    work = [
-        (batch, rule.parts[batch.part], ratio(_lr(batch.group, on_host), top_lr))
-        for batch in batches or []
-    ]
+    work = []
+    for batch in batches or []:
+        name = rule.parts[batch.part]
+        share = ratio(_lr(batch.group, on_host), top_lr * ledger["top_share"][name])
+        work.append((batch, name, minimum(1.0, share)))
 
     # A recorded step runs no Python when it is replayed, so it always measures, then masks.
     recorded = is_recorded(device)
@@ -76,7 +77,7 @@ def take_step(
     if not recorded:
         ledger["turn"] += 1
 
-    traits = direction.normalised, direction.momentum(groups[0]), direction.l2(groups[0])
+    traits = direction.step_size, direction.momentum(groups[0]), direction.l2(groups[0])
     run = Run(clock, run_length(clock, ledger["total_steps"]), ledger["adapt"], *traits)
     for name, state in states.items():
         squared, *measured = totals[offsets[name] : offsets[name] + width]

@@ -34,6 +34,7 @@ class Ledger(TypedDict):
     turn: int  # the host's count of steps: it times measurements without a read from the GPU
     admitted: int  # the step after which parameters last joined
     tensors: dict[str, int]  # how many parameters each of the rule's parts has, on all ranks
+    top_share: dict[str, float]  # of the largest `lr`: a group with that much has its part's rate
     numbers: dict[str, Numbers]  # `schedule.Clock` under "clock", and the rule's state by part
 
 

@@ -35,6 +35,7 @@ def upgrade(saved: Any, states: Iterable[Buffers], rule: Rule) -> Ledger:
         state = rule.State(*numbers)
     ledger["format"], ledger["admitted"] = FORMAT, 0
     ledger["tensors"] = dict.fromkeys(rule.parts, 0)
+    ledger["top_share"] = dict.fromkeys(rule.parts, 1.0)
     ledger["numbers"] = {"clock": Clock(**clock)._asdict()}
     ledger["numbers"].update({part: state._asdict() for part in rule.parts})
     return ledger

@@ -9,7 +9,7 @@ from adlr.batches import CHUNK, Batch, Buffers
 from adlr.reductions import flatten
 
 LARGE = 1_000_000  # a model with no more weights than this uses them all
-SAMPLED = ("anchor", "last_weight", "last_grad")  # the buffers that hold a sample
+SAMPLED = ("anchor", "measured_weight", "measured_grad")  # the buffers that hold a sample
 STRIDE = 37  # a prime, so as not to beat with the sizes of heads and kernels
 
 

@@ -9,7 +9,7 @@ from adlr.scalars import Flag, Scalar
 
 
 class Direction(Protocol):
-    normalised: bool  # whether a step's size is free of the gradient's
+    step_size: float | None  # per unit of rate, at most; None if it follows the gradient's
 
     def buffers(self, param: Tensor, group: Group) -> Buffers:
         """A parameter's state before its first step."""

@@ -11,7 +11,7 @@ from adlr.scalars import Flag, Scalar
 
 
 class AdamW:
-    normalised = True
+    step_size: float | None = 1.0
 
     def buffers(self, param: Tensor, group: Group) -> Buffers:
         # Squares of ordinary gradients underflow in float16; bfloat16 has float32's range.

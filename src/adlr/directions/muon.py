@@ -26,6 +26,8 @@ def is_orthogonalised(param: Tensor, group: Group) -> bool:
 
 
 class Muon(AdamW):
+    step_size = RMS
+
     def buffers(self, param: Tensor, group: Group) -> Buffers:
         if is_flat_shard(param):
             raise ValueError("FSDP1 flattens the matrices that Muon needs whole: use FSDP2")

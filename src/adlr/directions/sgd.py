@@ -11,7 +11,7 @@ from adlr.scalars import Flag, Scalar
 
 
 class Sgd:
-    normalised = False
+    step_size: float | None = None
 
     def buffers(self, param: Tensor, group: Group) -> Buffers:
         # Never 16 bits wide: torch's fused CPU kernel gives wrong values for bfloat16.

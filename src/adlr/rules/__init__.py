@@ -17,7 +17,7 @@ class Run(NamedTuple):
     clock: Clock
     length: Scalar  # in steps: `total_steps`, or a guess
     adapting: bool
-    normalised: bool  # whether the direction's steps are alike in size whatever the gradient
+    step_size: float | None  # the direction's
     momentum: float
     l2: float
 

@@ -59,8 +59,8 @@ class Drift:
         weights = thin(param) if thinned else param
         return {
             "anchor": zeros(weights).copy_(weights),
-            "last_weight": zeros(weights).copy_(weights),
-            "last_grad": zeros(weights),
+            "measured_weight": zeros(weights).copy_(weights),
+            "measured_grad": zeros(weights),
         }
 
     def admit(

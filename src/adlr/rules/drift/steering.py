@@ -98,16 +98,18 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     # While fresh weights give nonsense, steps all point one way, and can flatten a body for good.
     damping = maximum(1.0, state.damped * coherence)
     leeway = (1 + state.fresh * age / HORIZON) / damping
-    reach = state.reach
-    if not run.normalised:  # SGD can spend a whole step on one direction, so its length is bounded
-        longest = SGD_LENGTH / sqrt(maximum(1.0, state.weights))
-        reach = where(state.fresh > 0, minimum(reach, longest), reach)
+    if run.step_size is None:  # SGD can spend a whole step on one direction, so it has a length
+        fresh_reach = minimum(state.reach, SGD_LENGTH / sqrt(maximum(1.0, state.weights)))
+    else:
+        fresh_reach = state.reach / where(state.damped > 0, run.step_size, 1.0)
+    reach = where(state.fresh > 0, fresh_reach, state.reach)
     ceiling = maximum(minimum(TOP, reach * leeway), state.inherited)
 
     gain = GAIN / (age + _warm_up(run)) * run.clock.factor * minimum(1.0, run.clock.warmth)
     error = where(first, 0.0, clamp(-1.0, signal - state.target, 1.0))
-    floor = maximum(state.relative_floor, FLOOR * state.relative_rate)
-    relative = maximum(state.relative_rate * exp(steps * gain * error), floor)
+    current = where(first & (state.fresh > 0), minimum(START, reach), state.relative_rate)
+    floor = maximum(state.relative_floor, FLOOR * current)
+    relative = maximum(current * exp(steps * gain * error), floor)
     # Weights that began at nothing show their size only by how far they travel.
     travelled = where((state.blank > 0) & (agreement > 0), sqrt(ratio(away, count)), 0.0)
     return state._replace(
@@ -129,11 +131,12 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     age, warmed = state.age + 1, minimum(1.0, state.warmed + 1 / _warm_up(run))
     size, usual, recent = state.size, state.usual_gradient, state.recent_gradient
     unit = size
-    if not run.normalised:
+    if run.step_size is None:
         # `recent` bounds the momentum, so that a spike cannot carry the weights off, and `usual`
         # keeps a vanishing gradient from raising the rate at once, or undoing the annealing.
         now = sqrt(ratio(squared_gradient, state.weights)) + run.l2 * size
         usual = lerp(usual, now, run.clock.factor * TRAIL / (minimum(age, HORIZON) + TRAIL - 1))
+        usual = where(state.handed_over > 0, now, usual)
         recent = lerp(recent, now, 1 - run.momentum)
         unit = (1 - run.momentum) * ratio(size, maximum(usual, recent))
     warmth = minimum(warmed, run.clock.warmth)
@@ -143,6 +146,7 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
         rate=relative * warmth * unit,
         ceiling=maximum(relative, state.relative_ceiling) * unit,
         relative_rate=relative,
+        relative_floor=where(inherited > 0, FLOOR * inherited, state.relative_floor),
         handed_over=0.0,
         inherited=maximum(state.inherited, inherited),
         age=age,

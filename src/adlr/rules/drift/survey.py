@@ -16,6 +16,7 @@ FRESH, TRAINED, ADAPTERS = range(3)
 CORNER = (256, 4_096)  # of a matrix: plenty to show structure, at a cost that is bounded
 SIGNIFICANT = 12  # standard deviations; independent draws stay under 4 in each of three tests
 ADAPTER_ASPECT, ADAPTER_RANK, ADAPTER_COUNT = 4, 256, 4
+FEWEST_GAINS = 16  # so many weights are all positive by design, and not by chance
 DEFAULT_SIZE = 1 / math.e  # of torch's initial weights, over the root of the fan-in
 BLANK = 0.1  # of that: weights this small say nothing of how far they must go
 
@@ -50,7 +51,10 @@ def examine(param: Tensor, part: int | None) -> Facts:
         corner = corner.flatten(1)
         corner = (corner.T if len(corner) > corner.shape[1] else corner)[: CORNER[0], : CORNER[1]]
         corner = corner.cpu().double()  # the same verdict on every device, and under autocast
+    elif corner.numel() >= FEWEST_GAINS and corner.min() > 0:  # a norm's gains count as offsets
+        corner = corner - corner.median()
     logs = corner[corner != 0].abs().to(torch.promote_types(corner.dtype, torch.float32)).log()
+    logs = logs.nan_to_num(0.0, 0.0)
     structured = matrix and part is None and structure(corner) > SIGNIFICANT
     return Facts(tuple(param.shape), matrix, float(logs.sum()), len(logs), structured, part)
 
@@ -93,7 +97,7 @@ def sort(everyone: list[Facts], pretrained: bool | None) -> dict[Facts, int]:
 
     def decide(facts: Facts) -> int:
         if facts.part is None and not facts.matrix:
-            return majority
+            return ADAPTERS if votes.keys() == {ADAPTERS} else majority
         part = guess(facts)
         return majority if overruled and facts.part is None and part != ADAPTERS else part
 
@@ -109,6 +113,7 @@ def _adapter_ranks(matrices: list[Facts]) -> set[int]:
     thin = [facts for facts in matrices if _is_thin(facts)]
     ranks = {f.width for f in thin if f.shape[0] == f.width}
     ranks &= {f.width for f in thin if f.shape[1] == f.width}
+    ranks -= {f.width for f in matrices if f.shape[0] == f.shape[1]}  # a narrow model's own width
     count = sum(facts.width in ranks for facts in thin)
     return ranks if count >= ADAPTER_COUNT and 2 * count > len(matrices) else set()
 
