@@ -26,7 +26,7 @@ def is_orthogonalised(param: Tensor, group: Group) -> bool:
 
 
 class Muon(AdamW):
-    step_size = RMS
+    step_size: float | None = RMS
 
     def buffers(self, param: Tensor, group: Group) -> Buffers:
         if is_flat_shard(param):
