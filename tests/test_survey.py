@@ -136,6 +136,19 @@ def test_a_body_that_joins_late_begins_afresh(how, held):
     assert 0 < 50 * first < later <= 1.05 * ceiling(model)
 
 
+def test_a_body_that_joins_late_anneals_from_its_own_full_rate():
+    def rates(frozen_for):
+        model, head = body(learnt=True).requires_grad_(not frozen_for), nn.Linear(128, 10)
+        both = nn.ModuleList([model, head])
+        optimizer = step(adlr.AdLRAdamW(both, total_steps=1_000), frozen_for)
+        model.requires_grad_(True)
+        return [told(step(optimizer, 10))["trained"][1] for _ in range(frozen_for, 1_000, 10)]
+
+    early, late = rates(0), rates(700)
+    assert 0.5 * max(early) < max(late) <= max(early)  # by then the run has decayed to 0.4
+    assert late[-1] < 0.01 * max(late)
+
+
 @pytest.mark.parametrize(
     ("build", "expected"),
     [

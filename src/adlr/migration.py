@@ -27,7 +27,7 @@ def upgrade(saved: Any, states: Iterable[Buffers], rule: Rule) -> Ledger:
     if rule.name == "drift":
         old = dict(zip(DRIFT_1.split(), numbers, strict=False))
         rate = min(old["rate"], old["ceiling"])
-        state = rule.State(rate, rate, old["signal"])
+        state = rule.State(rate, rate, old["signal"], peak_factor=1.0)
         ledger["options"] = {"pretrained": None}
         for buffers in states:
             buffers.pop("anchor", None)

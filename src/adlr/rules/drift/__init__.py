@@ -76,12 +76,13 @@ class Drift:
         gentle = not any(f.matrix and part == survey.FRESH for f, part in parts.items())
         # A rate with no weights behind it comes from format 1.
         old = 0.0 if any(state.weights for state in states) else states[0].rate
-        states = [DriftState()] * len(states) if old else list(states)
+        states = [DriftState(peak_factor=1.0)] * len(states) if old else list(states)
         body = Counter(parts[facts] for facts in everyone).most_common(1)[0][0]
         for part in {part for facts, part in parts.items() if facts.part is None}:
             extent = survey.extent([facts for facts in everyone if parts[facts] == part], part)
             careful = gentle and part != survey.FRESH
-            states[part] = steering.begin(part, extent, careful, part == body, adapting)
+            begun = steering.begin(part, extent, careful, part == body, adapting)
+            states[part] = begun._replace(peak_factor=states[part].peak_factor)
             if old:
                 states[part] = states[part]._replace(rate=old, handed_over=old, warmed=1.0)
         return [parts[facts] for facts in own], states
@@ -118,7 +119,7 @@ class Drift:
         return steering.pace(state, squared_gradient, run)
 
     def rate(self, state: DriftState, clock: Clock) -> Scalar:
-        return state.rate
+        return state.rate * steering.catch_up(state, clock)
 
     def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
         signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"

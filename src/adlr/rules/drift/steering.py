@@ -8,6 +8,7 @@ from typing import NamedTuple
 from adlr.rules import Run
 from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED, Extent
 from adlr.scalars import Scalar, clamp, exp, lerp, maximum, minimum, ratio, sqrt, where
+from adlr.schedule import Clock
 
 REACH = {  # the relative ceiling, times the span
     FRESH: 30.0,  # above it, wide transformers stall
@@ -26,13 +27,14 @@ SGD_LENGTH = 5.0  # of SGD's step on fresh weights, in sizes: above it, GANs col
 
 
 class DriftState(NamedTuple):
-    rate: Scalar = 0.0  # in torch's units, before any decay
+    rate: Scalar = 0.0  # in torch's units, before the part's decay
     ceiling: Scalar = 0.0  # likewise
     signal: Scalar = 0.0  # above 0 while the weights travel; -1 when they only jitter
     target: Scalar = 0.0
     relative_rate: Scalar = 0.0
     relative_ceiling: Scalar = 0.0
     relative_floor: Scalar = 0.0
+    peak_factor: Scalar = 0.0  # the clock's highest since the part first had weights
     # From the survey.
     weights: Scalar = 0.0
     size: Scalar = 0.0
@@ -105,7 +107,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     reach = where(state.fresh > 0, fresh_reach, state.reach)
     ceiling = maximum(minimum(TOP, reach * leeway), state.inherited)
 
-    gain = GAIN / (age + _warm_up(run)) * run.clock.factor * minimum(1.0, run.clock.warmth)
+    gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * minimum(1.0, run.clock.warmth)
     error = where(first, 0.0, clamp(-1.0, signal - state.target, 1.0))
     current = where(first & (state.fresh > 0), minimum(START, reach), state.relative_rate)
     floor = maximum(state.relative_floor, FLOOR * current)
@@ -130,12 +132,12 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
 def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     age, warmed = state.age + 1, minimum(1.0, state.warmed + 1 / _warm_up(run))
     size, usual, recent = state.size, state.usual_gradient, state.recent_gradient
-    unit = size
+    unit, decay = size, _decay(state, run)
     if run.step_size is None:
         # `recent` bounds the momentum, so that a spike cannot carry the weights off, and `usual`
         # keeps a vanishing gradient from raising the rate at once, or undoing the annealing.
         now = sqrt(ratio(squared_gradient, state.weights)) + run.l2 * size
-        usual = lerp(usual, now, run.clock.factor * TRAIL / (minimum(age, HORIZON) + TRAIL - 1))
+        usual = lerp(usual, now, decay * TRAIL / (minimum(age, HORIZON) + TRAIL - 1))
         usual = where(state.handed_over > 0, now, usual)
         recent = lerp(recent, now, 1 - run.momentum)
         unit = (1 - run.momentum) * ratio(size, maximum(usual, recent))
@@ -147,10 +149,11 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
         ceiling=maximum(relative, state.relative_ceiling) * unit,
         relative_rate=relative,
         relative_floor=where(inherited > 0, FLOOR * inherited, state.relative_floor),
+        peak_factor=maximum(state.peak_factor, run.clock.factor),
         handed_over=0.0,
         inherited=maximum(state.inherited, inherited),
         age=age,
-        path=state.path + relative * warmth * size * run.clock.factor,
+        path=state.path + relative * warmth * size * decay,
         warmed=warmed,
         exempt=where(warmed < 1, state.exempt, 0.0),
         usual_gradient=usual,
@@ -159,6 +162,16 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     if run.adapting:
         return paced
     return DriftState(*[where(state.exempt > 0, *pair) for pair in zip(paced, state, strict=True)])
+
+
+def catch_up(state: DriftState, clock: Clock) -> Scalar:
+    """Undoes the decay from before the part had weights, which has all of its learning ahead."""
+    peak = maximum(state.peak_factor, clock.factor)
+    return where(peak > 0, ratio(1.0, peak), 1.0)
+
+
+def _decay(state: DriftState, run: Run) -> Scalar:
+    return run.clock.factor * catch_up(state, run.clock)
 
 
 def _warm_up(run: Run) -> Scalar:
