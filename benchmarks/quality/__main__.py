@@ -19,6 +19,7 @@ def main(
     optimizer: Annotated[
         list[str] | None, typer.Option(help=", ".join([AUTO, *CONTENDERS]))
     ] = None,
+    seeds: Annotated[int, typer.Option(min=1)] = 3,
     rerun_ours: Annotated[bool, typer.Option(help="After a change to adlr itself.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Plot loss against starting rate here.")] = None,
 ):
@@ -28,7 +29,7 @@ def main(
     names = optimizer or ["adamw", AUTO, "adlr-adamw"]
     if rerun_ours:
         results.forget(workloads, OURS | VARIANTS)
-    protocol = Protocol()
+    protocol = Protocol(seeds)
     scratch = [w for w in workloads if not WORKLOADS[w].pretrained]
     sections = {
         "Workloads": tables.settings(workloads),

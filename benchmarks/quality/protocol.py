@@ -1,4 +1,4 @@
-"""Search each grid on one seed, then run the winner on three others."""
+"""Search each grid on one seed, then run the winner on others."""
 
 import math
 from functools import partial
@@ -11,14 +11,14 @@ from benchmarks.quality.search import best_rate
 from benchmarks.quality.training import held_out_score, train
 from benchmarks.quality.workloads import WORKLOADS
 
-SEARCH_SEED, SEEDS = 0, (1, 2, 3)
+SEARCH_SEED = 0
 
 
 class Protocol:
     """Runs only what the stored results lack."""
 
-    def __init__(self):
-        self.known = results.read()
+    def __init__(self, seeds=3):
+        self.known, self.seeds = results.read(), range(1, seeds + 1)
 
     def score(self, workload, optimizer, rate, seed=SEARCH_SEED):
         job, contender = WORKLOADS[workload], CONTENDERS[optimizer]
@@ -51,4 +51,4 @@ class Protocol:
     def scores(self, workload, optimizer):
         optimizer = resolve(optimizer, workload)
         rate = self.rate(workload, optimizer)
-        return [self.score(workload, optimizer, rate, seed) for seed in SEEDS]
+        return [self.score(workload, optimizer, rate, seed) for seed in self.seeds]

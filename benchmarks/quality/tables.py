@@ -5,7 +5,6 @@ import pandas as pd
 from scipy import stats
 
 from benchmarks.quality.contenders import AUTO, CONTENDERS
-from benchmarks.quality.protocol import SEEDS
 from benchmarks.quality.workloads import WORKLOADS
 
 
@@ -39,6 +38,8 @@ def with_interval(logs):
     if not np.isfinite(logs).all():
         return f"{np.sum(~np.isfinite(logs))} diverged"
     mean = np.exp(logs.mean())
+    if len(logs) == 1:
+        return f"{mean:.3f}"
     return f"{mean:.3f} ± {mean * stats.sem(logs) * stats.t.ppf(0.975, len(logs) - 1):.3f}"
 
 
@@ -59,9 +60,9 @@ def summary(protocol, workloads, optimizers, reference="adamw"):
             row["accuracy"] = f"{points.mean():+.1f}"
             row["worst accuracy"] = f"{points.min():+.1f} ({by_accuracy[points.argmin()]})"
         row["wrecked runs"] = sum(
-            is_wrecked(protocol, workload, seed, score)
+            is_wrecked(protocol, workload, *run)
             for workload in workloads
-            for seed, score in zip(SEEDS, protocol.scores(workload, optimizer), strict=True)
+            for run in zip(protocol.seeds, protocol.scores(workload, optimizer), strict=True)
         )
     return pd.DataFrame(rows).T.to_markdown(disable_numparse=True)
 
