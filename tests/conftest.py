@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import DRIFT_KINDS, KINDS
+from harness import CLASS_KINDS, DRIFT_KINDS, KINDS
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -10,10 +10,20 @@ torch.set_num_threads(1)
 
 @pytest.fixture(params=KINDS)
 def kind(request):
-    """Each class with each of its rules."""
+    """Each class with each of its rules, and `Adaptive`."""
     return request.param
 
 
 @pytest.fixture(params=DRIFT_KINDS)
 def drift_kind(request):
+    return request.param
+
+
+@pytest.fixture(params=CLASS_KINDS)
+def class_kind(request):
+    return request.param
+
+
+@pytest.fixture(params=[kind for kind in DRIFT_KINDS if kind in CLASS_KINDS])
+def drift_class_kind(request):
     return request.param

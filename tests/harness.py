@@ -8,14 +8,30 @@ from torch import nn
 
 import adlr
 
+
+def wrapping(inner, **settings):
+    """Builds `Adaptive` around an optimizer from the arguments that the classes take."""
+
+    def build(params, **options):
+        params = params.named_parameters() if isinstance(params, nn.Module) else params
+        theirs = {
+            key: options.pop(key) for key in ("lr", "weight_decay", "betas") if key in options
+        }
+        return adlr.Adaptive(inner(params, **settings | theirs), **options)
+
+    return build
+
+
 KINDS = {
     "sgd": adlr.AdLR,
     "adamw": adlr.AdLRAdamW,
     "muon": adlr.AdLRMuon,
+    "wrapped": wrapping(torch.optim.NAdam, decoupled_weight_decay=True),
     "paper": partial(adlr.AdLR, rule="paper", gamma1=1e-4, gamma2=1e-5),
     "caffe": partial(adlr.AdLR, rule="caffe"),
 }
-DRIFT_KINDS = ("sgd", "adamw", "muon")
+DRIFT_KINDS = ("sgd", "adamw", "muon", "wrapped")
+CLASS_KINDS = [kind for kind in KINDS if kind != "wrapped"]
 
 
 def network(seed=0, dtype=torch.float32, width=15):

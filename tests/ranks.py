@@ -9,14 +9,22 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from harness import DRIFT_KINDS, KINDS, batch, flat, loss_on, network, train
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 import adlr
-from adlr.shards import whole
+from adlr.tensors.shards import whole
 
 STEPS, MIDWAY = 60, 30
 OPTIONS = {"total_steps": STEPS, "weight_decay": 0.01}
@@ -55,13 +63,13 @@ def fsdp2(kind):
 
 
 def fsdp2_sampled(kind):
-    with mock.patch("adlr.base.LARGE", 0):
+    with mock.patch("adlr.rules.drift.sample.LARGE", 0):
         return fsdp2(kind)
 
 
 def fsdp2_resumed(kind):
     folder = Path(sys.argv[2], kind)
-    with mock.patch("adlr.base.LARGE", 0):
+    with mock.patch("adlr.rules.drift.sample.LARGE", 0):
         net, optimizer = sharded(kind)
         run(net, optimizer, range(MIDWAY))
         dcp.save(dict(zip("mo", get_state_dict(net, optimizer), strict=True)), checkpoint_id=folder)
@@ -96,7 +104,7 @@ def fsdp1(kind, use_orig_params=False, **options):
 
 def zero(kind):
     def build():
-        ours = partial(KINDS[kind], shard_group=dist.group.WORLD, **OPTIONS)
+        ours = partial(KINDS[kind], **OPTIONS)
         return ZeroRedundancyOptimizer(net.parameters(), ours)
 
     net = DistributedDataParallel(model())
@@ -132,7 +140,7 @@ def fsdp1_sampled(kind):
     fsdp = FullyShardedDataParallel
     net = fsdp(model(), device_id=torch.device("cpu"))
     options = {"shard_group": net.process_group, "pretrained": False, **OPTIONS}
-    with mock.patch("adlr.base.LARGE", 0):
+    with mock.patch("adlr.rules.drift.sample.LARGE", 0):
         optimizer = KINDS[kind](net.parameters(), **options)
         before = run(net, optimizer, range(MIDWAY))["rates"]
         saved = fsdp.full_optim_state_dict(net, optimizer, rank0_only=False)
@@ -141,7 +149,69 @@ def fsdp1_sampled(kind):
         return {"rates": (before[-1], run(net, optimizer, [MIDWAY])["rates"][0])}
 
 
+def fsdp1_wrapped_late(kind):
+    net = model()
+    optimizer = KINDS[kind](net.parameters(), **OPTIONS)
+    net = FullyShardedDataParallel(net, device_id=torch.device("cpu"), use_orig_params=True)
+    return run(net, optimizer)
+
+
+def fsdp2_resumed_from_a_full_checkpoint(kind):
+    options = StateDictOptions(full_state_dict=True)
+    with mock.patch("adlr.rules.drift.sample.LARGE", 0):
+        net, optimizer = sharded(kind)
+        run(net, optimizer, range(MIDWAY))
+        weights, state = get_state_dict(net, optimizer, options=options)
+        net, optimizer = sharded(kind)
+        parts = {"model_state_dict": weights, "optim_state_dict": state}
+        set_state_dict(net, optimizer, **parts, options=options)
+        return run(net, optimizer, range(MIDWAY, STEPS))
+
+
+def zero_averaged_and_extended(kind, wrap=ZeroRedundancyOptimizer):
+    net = model()
+    optimizer = wrap(net.parameters(), partial(KINDS[kind], average=True, total_steps=10))
+    train(net, optimizer, 10)
+    with adlr.averaged(optimizer):
+        average = flat(net)
+    if wrap is ZeroRedundancyOptimizer:
+        optimizer.consolidate_state_dict()
+        saved = [optimizer.state_dict() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(saved)
+    else:
+        saved = [optimizer.state_dict()]
+    optimizer = wrap(net.parameters(), partial(KINDS[kind], total_steps=100))
+    optimizer.load_state_dict(saved[0])
+    return {"weights": average, "rates": train(net, optimizer, range(10, 15))}
+
+
+def tensor_parallel(kind, parallel=True):
+    """A norm on a split sequence, then a layer split by columns and one by rows, on a sample."""
+    torch.manual_seed(0)
+    layers = nn.LayerNorm(8), nn.Linear(8, 80), nn.Tanh(), nn.Linear(80, 8)
+    net, rates = nn.Sequential(*layers).double(), []
+    if parallel:
+        plan = {
+            "0": SequenceParallel(),
+            "1": ColwiseParallel(input_layouts=Shard(1)),
+            "3": RowwiseParallel(output_layouts=Shard(1)),
+        }
+        parallelize_module(net, init_device_mesh("cpu", (2,)), plan)
+    optimizer = KINDS[kind](net.parameters(), **OPTIONS)
+    for step in range(12):
+        x = torch.randn(2, 16, 8, generator=torch.Generator().manual_seed(step)).double()
+        x = x.chunk(2, 1)[dist.get_rank()] if parallel else x
+        optimizer.zero_grad()
+        ((net(x) - x.sin()).square().sum() / 256).backward()
+        with mock.patch("adlr.rules.drift.sample.LARGE", 0):
+            optimizer.step()
+        rates.append(adlr.current_lr(optimizer))
+    return {"rates": rates, "weights": flat(map(whole, net.parameters()))}
+
+
 SCENARIOS = {
+    **{f.__name__: f for f in (fsdp1_wrapped_late, fsdp2_resumed_from_a_full_checkpoint)},
+    **{f.__name__: f for f in (zero_averaged_and_extended, tensor_parallel)},
     **{f.__name__: f for f in (ddp, fsdp2, fsdp2_sampled, fsdp2_resumed, fsdp2_nan_on_one_rank)},
     "zero": zero,
     "fsdp1": fsdp1,

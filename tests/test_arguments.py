@@ -21,9 +21,9 @@ import adlr
         ({"min_lr": 1, "max_lr": 0.1}, "max_lr .* 0.1"),
     ],
 )
-def test_bad_values_are_named(kind, options, message):
+def test_bad_values_are_named(class_kind, options, message):
     with pytest.raises(ValueError, match=message):
-        KINDS[kind](network().parameters(), **options)
+        KINDS[class_kind](network().parameters(), **options)
 
 
 @pytest.mark.parametrize(
@@ -49,16 +49,16 @@ def test_an_unknown_keyword_is_refused(kind):
 
 
 @pytest.mark.parametrize("setting", [{"lr": -1}, {"max_lr": 1}, {"total_steps": 9}, {"rule": "x"}])
-def test_a_bad_group_is_not_added(kind, setting):
-    optimizer = KINDS[kind](network().parameters())
+def test_a_bad_group_is_not_added(class_kind, setting):
+    optimizer = KINDS[class_kind](network().parameters())
     with pytest.raises(ValueError, match=next(iter(setting))):
         optimizer.add_param_group({"params": [torch.ones(2)], **setting})
     assert len(optimizer.param_groups) == 1
 
 
-def test_a_sparse_gradient_is_refused_before_anything_moves(kind):
+def test_a_sparse_gradient_is_refused_before_anything_moves(class_kind):
     model = torch.nn.Sequential(torch.nn.Embedding(5, 3, sparse=True), torch.nn.Linear(3, 2))
-    optimizer = KINDS[kind]([{"params": layer.parameters()} for layer in model[::-1]])
+    optimizer = KINDS[class_kind]([{"params": layer.parameters()} for layer in model[::-1]])
     model(torch.tensor([1])).sum().backward()
     before = flat(model)
     with pytest.raises(ValueError, match="sparse"):

@@ -36,12 +36,12 @@ def compiled_run(kind, backend, steps, scheduled=False):
     assert adlr.diagnostics(optimizer) == pytest.approx(adlr.diagnostics(eager) | {"skipped": 1})
 
 
-def test_a_step_is_one_graph_that_is_never_recompiled(kind):
-    compiled_run(kind, "aot_eager", 60)
+def test_a_step_is_one_graph_that_is_never_recompiled(class_kind):
+    compiled_run(class_kind, "aot_eager", 60)
 
 
-def test_a_scheduler_on_a_tensor_lr_does_not_recompile(kind):
-    compiled_run(kind, "eager", 20, scheduled=True)
+def test_a_scheduler_on_a_tensor_lr_does_not_recompile(class_kind):
+    compiled_run(class_kind, "eager", 20, scheduled=True)
 
 
 def test_inductor():
@@ -70,3 +70,29 @@ def test_a_compiled_step_is_not_skipped_for_ever_in_silence():
     backward(model, 0, torch.nan)
     with pytest.raises(RuntimeError, match="stay NaN"):
         [step() for _ in range(100)]
+
+
+def test_a_compiled_step_keeps_the_rounding_error():
+    torch.compiler.reset()
+    weight = torch.ones(8, dtype=torch.bfloat16)
+    weight.grad = torch.ones_like(weight)
+    optimizer = adlr.AdLRAdamW([weight], min_lr=5e-4, max_lr=5e-4)
+    step = torch.compile(optimizer.step, backend="aot_eager", fullgraph=True)
+    for _ in range(50):
+        step()
+    assert weight.tolist() == pytest.approx([0.975] * 8, abs=0.003)
+
+
+def test_adaptive_runs_eagerly_inside_a_compiled_function():
+    torch.compiler.reset()
+    model, optimizer = setup("wrapped")
+    step = torch.compile(optimizer.step, backend="eager")
+    for index in range(5):
+        backward(model, index)
+        step()
+    twin, eager = setup("wrapped")
+    train(twin, eager, 5)
+    assert flat(model).equal(flat(twin))
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(optimizer.step, backend="eager", fullgraph=True)()

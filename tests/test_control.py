@@ -1,6 +1,7 @@
 import pytest
 import torch
-from harness import backward, flat, held_out, setup, train, trained
+from harness import backward, batch, flat, held_out, setup, through_file, train, trained
+from torch import nn
 
 import adlr
 
@@ -76,3 +77,38 @@ def test_the_weights_come_back_after_an_error():
 def test_no_average_is_an_error():
     with pytest.raises(ValueError, match="average=True"), adlr.averaged(setup("sgd")[1]):
         pass
+
+
+class Normalised(nn.Sequential):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(nn.Linear(6, 9), nn.BatchNorm1d(9), nn.Tanh(), nn.Linear(9, 1))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [lambda x, y: x, lambda x, y: (x, y), lambda x, y: {"input": x}],
+    ids=["x", "xy", "dict"],
+)
+def test_batch_norm_follows_the_averaged_weights_and_comes_back(form):
+    model = Normalised()
+    optimizer = adlr.AdLRAdamW(model, average=True)
+    train(model, optimizer, 50)
+    before, data = through_file(model.state_dict()), [batch(step) for step in range(4)]
+    with adlr.averaged(optimizer, model, (form(*pair) for pair in data)):
+        assert not model[1].training
+        inputs = model[0](torch.cat([x for x, _ in data]))
+        torch.testing.assert_close(model[1].running_mean, inputs.mean(0))
+    assert model[1].training
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("batches", "message"), [(None, "has batch norm"), ([], "are empty")])
+def test_batch_norm_with_no_batches_is_refused(batches, message):
+    model = Normalised()
+    optimizer = adlr.AdLRAdamW(model, average=True)
+    train(model, optimizer, 3)
+    before = through_file(model.state_dict())
+    with pytest.raises(ValueError, match=message), adlr.averaged(optimizer, model, batches):
+        pass
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

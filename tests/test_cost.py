@@ -49,14 +49,14 @@ def state_size(optimizer):
     return sum(torch.as_tensor(value).numel() for value in values)
 
 
-def test_host_reads_do_not_grow_with_the_tensors(kind):
-    few, many = (reads_in_a_step(stepped(kind, count, (2, 3))) for count in (10, 1_000))
+def test_host_reads_do_not_grow_with_the_tensors(class_kind):
+    few, many = (reads_in_a_step(stepped(class_kind, count, (2, 3))) for count in (10, 1_000))
     assert few == many <= 5
 
 
-def test_the_path_for_cuda_reads_nothing(kind, monkeypatch):
-    monkeypatch.setattr("adlr.engine.can_read", lambda device: False)
-    assert reads_in_a_step(stepped(kind, 10, (2, 3))) == 0
+def test_the_path_for_cuda_reads_nothing(class_kind, monkeypatch):
+    monkeypatch.setattr("adlr.tensors.hardware.can_read", lambda device: False)
+    assert reads_in_a_step(stepped(class_kind, 10, (2, 3))) == 0
 
 
 def test_the_state_does_not_grow(kind):

@@ -18,8 +18,8 @@ def assert_matches_the_cpu(model, kind, steps):
     torch.testing.assert_close(flat(model).cpu(), expected, rtol=1e-2, atol=1e-3)
 
 
-def test_a_step_never_waits_for_the_device(kind):
-    model, optimizer = on_cuda(kind)
+def test_a_step_never_waits_for_the_device(class_kind):
+    model, optimizer = on_cuda(class_kind)
     train(model, optimizer, 1)  # the first step moves the rule's numbers to the device
     for step in range(1, 60):
         backward(model, step)
@@ -28,11 +28,11 @@ def test_a_step_never_waits_for_the_device(kind):
             optimizer.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert_matches_the_cpu(model, kind, 60)
+    assert_matches_the_cpu(model, class_kind, 60)
 
 
-def test_a_captured_step_adapts_and_skips(kind):
-    model, optimizer = on_cuda(kind)
+def test_a_captured_step_adapts_and_skips(class_kind):
+    model, optimizer = on_cuda(class_kind)
     train(model, optimizer, 3)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -43,7 +43,7 @@ def test_a_captured_step_adapts_and_skips(kind):
         torch._foreach_copy_(captured, [weight.grad for weight in model.parameters()])
         graph.replay()
     assert adlr.diagnostics(optimizer)["skipped"] == 1
-    assert_matches_the_cpu(model, kind, 60)
+    assert_matches_the_cpu(model, class_kind, 60)
 
 
 def test_a_run_moves_from_the_cpu_to_the_gpu(kind):

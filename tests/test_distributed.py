@@ -18,7 +18,7 @@ def seen(tmp_path_factory):
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     workers = [subprocess.Popen([sys.executable, ranks.__file__, r, folder], env=env) for r in "01"]
     try:
-        assert [worker.wait(300) for worker in workers] == [0, 0]
+        assert [worker.wait(400) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
@@ -58,12 +58,13 @@ def test_ranks_agree_with_one_process(seen, scenario, kind):
 
 
 def test_the_sample_does_not_depend_on_sharding(seen, kind, monkeypatch):
-    monkeypatch.setattr("adlr.base.LARGE", 0)
+    monkeypatch.setattr("adlr.rules.drift.sample.LARGE", 0)
     assert_equals_one_process(seen("fsdp2_sampled", kind), kind)
 
 
-def test_a_sharded_resume_is_bit_identical(seen, kind):
-    resumed, whole = (seen(name, kind)[1] for name in ("fsdp2_resumed", "fsdp2_sampled"))
+@pytest.mark.parametrize("scenario", ["fsdp2_resumed", "fsdp2_resumed_from_a_full_checkpoint"])
+def test_a_sharded_resume_is_bit_identical(seen, scenario, kind):
+    resumed, whole = (seen(name, kind)[1] for name in (scenario, "fsdp2_sampled"))
     assert resumed["weights"].equal(whole["weights"])
 
 
@@ -79,7 +80,9 @@ def test_fsdp1_with_its_group(seen, scenario, kind):
         assert_equals_one_process(seen(scenario, kind), kind, flattened=True)
 
 
-@pytest.mark.parametrize("scenario", ["fsdp1_no_group", "fsdp1_original_no_group"])
+@pytest.mark.parametrize(
+    "scenario", ["fsdp1_no_group", "fsdp1_original_no_group", "fsdp1_wrapped_late"]
+)
 def test_fsdp1_without_its_group_is_refused(seen, scenario, kind):
     assert all("pass shard_group" in rank["error"] for rank in seen(scenario, kind))
 
@@ -107,3 +110,26 @@ def test_weights_that_are_unfrozen_on_one_rank_alone(seen, kind):
     for rank in seen("zero_unfrozen", kind):
         assert rank["rates"] == pytest.approx(rates, rel=1e-6)
         torch.testing.assert_close(rank["weights"], flat(model))
+
+
+@pytest.mark.parametrize(
+    ("scenario", "alone"),
+    [
+        ("zero_averaged_and_extended", {"wrap": lambda params, build: build(params)}),
+        ("tensor_parallel", {"parallel": False}),
+    ],
+)
+def test_ranks_give_the_result_of_one_process(seen, scenario, alone, kind):
+    expected = ranks.SCENARIOS[scenario](kind, **alone)
+    for rank in seen(scenario, kind):
+        assert rank["rates"] == pytest.approx(expected["rates"], rel=1e-6)
+        torch.testing.assert_close(rank["weights"], expected["weights"])
+
+
+@pytest.mark.parametrize("module", ["zero.stage_1_and_2", "zero.stage3", "bf16_optimizer"])
+def test_a_step_from_within_deepspeed_is_refused(kind, module):
+    model = ranks.model()
+    backward(model, 0)
+    caller = {"__name__": f"deepspeed.runtime.{module}", "optimizer": KINDS[kind](model)}
+    with pytest.raises(ValueError, match=r"DeepSpeed .* use FSDP2"):
+        exec("optimizer.step()", caller)

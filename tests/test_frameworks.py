@@ -1,12 +1,17 @@
 """The recipes of docs/frameworks.md: each trains, logs the applied rate, and resumes exactly."""
 
+import pkgutil
+from types import SimpleNamespace
+
 import lightning
 import pytest
+import tokenizers
 import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.tracking import GeneralTracker
-from harness import batch, flat, held_out, loss_on, network, setup, train, trained
+from datasets import Dataset
+from harness import KINDS, batch, flat, held_out, loss_on, network, setup, train, trained
 from lightning.pytorch.loggers import CSVLogger
 from peft import LoraConfig, get_peft_model
 from snippets import run_recipe
@@ -21,11 +26,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWa
 @pytest.fixture
 def applied():
     rates = []
-    with register_optimizer_step_post_hook(lambda o, *_: rates.append(adlr.current_lr(o))):
+
+    def note(optimizer, *_):
+        if type(optimizer).__module__.startswith("adlr"):  # and not the one that it wraps
+            rates.append(adlr.current_lr(optimizer))
+
+    with register_optimizer_step_post_hook(note):
         yield rates
 
 
-def fit_lightning(folder, checkpoint=None):
+def fit_lightning(folder, checkpoint=None, kind=None):
     logged = []
 
     class Logger(CSVLogger):
@@ -37,7 +47,9 @@ def fit_lightning(folder, checkpoint=None):
     names = run_recipe("Lightning", adlr=adlr, lightning=lightning, settings=settings)
 
     class Module(lightning.LightningModule):
-        configure_optimizers = names["configure_optimizers"]
+        def configure_optimizers(self):
+            recipe = names["configure_optimizers"]
+            return KINDS[kind](self.parameters(), total_steps=200) if kind else recipe(self)
 
         def __init__(self):
             super().__init__()
@@ -54,31 +66,48 @@ def fit_lightning(folder, checkpoint=None):
     return module.net, logged
 
 
-def test_lightning(tmp_path, applied):
-    model, logged = fit_lightning(tmp_path)
+@pytest.mark.parametrize("kind", [None, "muon", "wrapped"])
+def test_lightning(tmp_path, kind, applied):
+    model, logged = fit_lightning(tmp_path, kind=kind)
     assert held_out(model) < 0.2
     assert logged == pytest.approx(applied)
-    assert flat(model).equal(flat(trained("adamw", 200, total_steps=200)[0]))
-    resumed, logged_again = fit_lightning(tmp_path / "again", tmp_path / "0.ckpt")
+    assert flat(model).equal(flat(trained(kind or "adamw", 200, total_steps=200)[0]))
+    resumed, logged_again = fit_lightning(tmp_path / "again", tmp_path / "0.ckpt", kind)
     assert logged_again == logged[100:]
     assert flat(resumed).equal(flat(model))
 
 
-def fit_transformers(folder, variant, checkpoint=None):
+def gpt2():
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=20, n_embd=32, n_layer=1, n_head=2)
-    model = transformers.GPT2LMHeadModel(config)
-    if variant == "lora":
+    return transformers.GPT2LMHeadModel(config)
+
+
+COUNTING = [(torch.arange(10) + start) % 20 for start in range(20)] * 8
+GIVEN = {
+    "auto": adlr.auto,
+    "wrapped": lambda model: adlr.Adaptive(torch.optim.NAdam(model.parameters())),
+}
+
+
+def fit_transformers(folder, variant, checkpoint=None, **settings):
+    model = gpt2()
+    if variant.endswith("lora"):
         model = get_peft_model(
             model, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
         )
-    counting = [(torch.arange(10) + start) % 20 for start in range(20)] * 8
-    data = [{"input_ids": tokens, "labels": tokens} for tokens in counting]
+    data = [{"input_ids": tokens, "labels": tokens} for tokens in COUNTING]
     args = transformers.TrainingArguments(
-        folder, max_steps=60, save_steps=30, logging_steps=1, weight_decay=0.01, use_cpu=True
+        folder,
+        max_steps=60,
+        save_steps=30,
+        logging_steps=1,
+        weight_decay=0.01,
+        use_cpu=True,
+        **settings,
     )
-    if variant == "muon":
-        optimizers = adlr.AdLRMuon(model), None
+    if build := GIVEN.get(variant.removesuffix(" lora")):
+        optimizers = build(model), None
         trainer = transformers.Trainer(model, args, train_dataset=data, optimizers=optimizers)
         log_applied_rate(trainer)
     else:
@@ -96,13 +125,90 @@ def fit_transformers(folder, variant, checkpoint=None):
     return model, reported[:-1]
 
 
-@pytest.mark.parametrize("variant", ["full", "lora", "muon"])
+@pytest.mark.parametrize(
+    "variant", ["full", "lora", "auto", "auto lora", "wrapped", "wrapped lora"]
+)
 def test_transformers(tmp_path, variant, applied):
     model, logs = fit_transformers(tmp_path, variant)
-    assert logs[-1]["loss"] < 0.9 * logs[0]["loss"]
+    assert logs[-1]["loss"] < (0.95 if " lora" in variant else 0.9) * logs[0]["loss"]
     assert [log["learning_rate"] for log in logs] == applied
     resumed, _ = fit_transformers(tmp_path / "again", variant, tmp_path / "checkpoint-30")
     assert flat(resumed).equal(flat(model))
+
+
+@pytest.mark.parametrize("variant", ["full", "auto"])
+def test_the_trainers_min_lr_is_a_share_of_its_learning_rate(tmp_path, variant):
+    settings = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 2e-6}}
+    with pytest.warns(UserWarning, match="lr=2e-05 is not the learning rate"):
+        logs = fit_transformers(tmp_path, variant, learning_rate=2e-5, **settings)[1]
+    share = {"lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
+    expected = fit_transformers(tmp_path, variant, **settings | share)[1]
+    assert logs[-1]["learning_rate"] == pytest.approx(expected[-1]["learning_rate"], rel=1e-3)
+
+
+def test_the_trainers_constant_schedule_is_no_end(tmp_path):
+    with pytest.warns(UserWarning, match="no end"):
+        fit_transformers(tmp_path, "full", lr_scheduler_type="constant")
+
+
+def save_tokenizer(folder):
+    words = {word: index for index, word in enumerate(["[PAD]", *"abcdefghijklmnopqrs"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="[PAD]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    special = {"pad_token": "[PAD]", "eos_token": "s"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(
+        folder
+    )
+
+
+def logs_of(trainer):
+    trainer.train()
+    return trainer.state.log_history[:-1]
+
+
+def test_trl(tmp_path, applied):
+    from trl import SFTConfig, SFTTrainer
+
+    gpt2().save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    args = SFTConfig(tmp_path, max_steps=40, logging_steps=1, use_cpu=True, bf16=False)
+    data = Dataset.from_dict({"input_ids": [tokens.tolist() for tokens in COUNTING]})
+    given = {"SFTTrainer": SFTTrainer, "model": str(tmp_path), "args": args, "data": data}
+    logs = logs_of(run_recipe("TRL", adlr=adlr, **given)["trainer"])
+    assert logs[-1]["loss"] < 0.9 * logs[0]["loss"]
+    assert [log["learning_rate"] for log in logs] == applied
+
+
+def test_sentence_transformers(tmp_path, applied):
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.losses import SoftmaxLoss
+
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=20, hidden_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    model = st.SentenceTransformer(str(tmp_path), device="cpu", local_files_only=True)
+    loss = SoftmaxLoss(model, 32, 2)
+    data = Dataset.from_dict({"x": ["a b", "c d"] * 8, "y": ["e"] * 16, "label": [0, 1] * 8})
+    args = st.SentenceTransformerTrainingArguments(
+        str(tmp_path), max_steps=40, logging_steps=1, use_cpu=True, save_strategy="no"
+    )
+    given = {"model": model, "args": args, "data": data, "loss": loss}
+    given["SentenceTransformerTrainer"], head = st.SentenceTransformerTrainer, flat(loss.classifier)
+    logs = logs_of(run_recipe("sentence-transformers", adlr=adlr, **given)["trainer"])
+    assert logs[-1]["loss"] < 0.9 * logs[0]["loss"]
+    assert [log["learning_rate"] for log in logs] == applied
+    assert not flat(loss.classifier).equal(head)
+
+
+def test_the_call_that_sd_scripts_makes():
+    model = network()
+    groups = [{"params": model[0].parameters(), "lr": 5e-5}, {"params": model[2:].parameters()}]
+    optimizer = pkgutil.resolve_name("adlr.AdLRAdamW")(groups, lr=1e-4)
+    train(model, optimizer, 300, transformers.get_scheduler("cosine", optimizer, 0, 300))
+    assert held_out(model) < 0.2
 
 
 def test_the_warm_up_and_decay_of_transformers(drift_kind):
@@ -111,7 +217,7 @@ def test_the_warm_up_and_decay_of_transformers(drift_kind):
     assert held_out(model) < 1.1 * held_out(trained(drift_kind, 800, total_steps=800)[0])
 
 
-def fit_accelerate(steps, save=None, load=None):
+def fit_accelerate(kind, steps, save=None, load=None):
     logged = []
 
     class Tracker(GeneralTracker):
@@ -122,7 +228,8 @@ def fit_accelerate(steps, save=None, load=None):
 
     accelerator = Accelerator(cpu=True, log_with=Tracker())
     accelerator.init_trackers("test")
-    names = run_recipe("accelerate", adlr=adlr, accelerator=accelerator, model=network(), steps=200)
+    ours = SimpleNamespace(AdLRAdamW=KINDS[kind], diagnostics=adlr.diagnostics)
+    names = run_recipe("accelerate", adlr=ours, accelerator=accelerator, model=network(), steps=200)
     model, optimizer = names["model"], names["optimizer"]
     if load:
         accelerator.load_state(load)
@@ -136,8 +243,9 @@ def fit_accelerate(steps, save=None, load=None):
     return model, logged
 
 
-def test_accelerate(tmp_path, applied):
-    _, first = fit_accelerate(range(100), save=tmp_path)
-    model, second = fit_accelerate(range(100, 200), load=tmp_path)
+@pytest.mark.parametrize("kind", ["adamw", "muon", "wrapped"])
+def test_accelerate(tmp_path, kind, applied):
+    _, first = fit_accelerate(kind, range(100), save=tmp_path)
+    model, second = fit_accelerate(kind, range(100, 200), load=tmp_path)
     assert first + second == applied
-    assert flat(model).equal(flat(trained("adamw", 200, total_steps=200)[0]))
+    assert flat(model).equal(flat(trained(kind, 200, total_steps=200)[0]))

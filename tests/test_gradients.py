@@ -24,7 +24,7 @@ import adlr
 def arithmetic(request, monkeypatch):
     """CUDA never branches on a value, but masks. That path runs on the CPU too."""
     if request.param == "tensors":
-        monkeypatch.setattr("adlr.engine.can_read", lambda device: False)
+        monkeypatch.setattr("adlr.tensors.hardware.can_read", lambda device: False)
 
 
 @pytest.mark.usefixtures("arithmetic")
@@ -43,7 +43,7 @@ def test_a_non_finite_gradient_skips_the_step_whole(kind, bad, when):
 
 
 def test_a_non_finite_gradient_is_caught_outside_the_sample(drift_kind, monkeypatch):
-    monkeypatch.setattr("adlr.base.LARGE", 0)
+    monkeypatch.setattr("adlr.rules.drift.sample.LARGE", 0)
     model, optimizer = trained(drift_kind, 100)
     before = flat(model)
     for _ in range(3):
@@ -70,7 +70,7 @@ def test_a_step_without_gradients_changes_nothing(kind, when, set_to_none):
 def test_tensor_arithmetic_equals_float_arithmetic(kind, monkeypatch):
     options = {"dtype": torch.float64, "weight_decay": 0.1, "total_steps": 120}
     expected, _ = trained(kind, 120, **options)
-    monkeypatch.setattr("adlr.engine.can_read", lambda device: False)
+    monkeypatch.setattr("adlr.tensors.hardware.can_read", lambda device: False)
     torch.testing.assert_close(flat(trained(kind, 120, **options)[0]), flat(expected))
 
 
@@ -107,11 +107,11 @@ def test_lr_is_never_written(kind):
     assert optimizer.param_groups[0]["lr"] == 0.002
 
 
-def test_the_reported_rate_is_the_applied_one(kind):
+def test_the_reported_rate_is_the_applied_one(class_kind):
     """With no momentum, each direction's move shows its rate."""
-    options = {"betas": (0.0, 0.0)} if kind in ("adamw", "muon") else {"momentum": 0.0}
-    model, optimizer = setup(kind, torch.float64, total_steps=40, **options)
-    lags = kind in ("paper", "caffe")
+    options = {"betas": (0.0, 0.0)} if class_kind in ("adamw", "muon") else {"momentum": 0.0}
+    model, optimizer = setup(class_kind, torch.float64, total_steps=40, **options)
+    lags = class_kind in ("paper", "caffe")
     assert adlr.current_lr(optimizer) == (1e-3 if lags else 0.0)
     for step in range(40):
         backward(model, step)

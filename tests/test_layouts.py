@@ -26,7 +26,7 @@ def run(model, optimizer, steps, grad_layout=None):
 
 @pytest.fixture(params=[0, 10**6], ids=["sampled", "whole"], autouse=True)
 def _model_size(request, monkeypatch):
-    monkeypatch.setattr("adlr.base.LARGE", request.param)
+    monkeypatch.setattr("adlr.rules.drift.sample.LARGE", request.param)
 
 
 @pytest.mark.parametrize(("layout", "grad_layout"), [(LAST, LAST), (LAST, FIRST), (FIRST, LAST)])
@@ -53,7 +53,7 @@ def test_the_layout_may_change_midway(kind, before, after, how):
 
 def test_a_large_weight_is_staged_in_blocks_with_the_same_result(kind, monkeypatch):
     def stepped(chunk):
-        monkeypatch.setattr("adlr.kernels.CHUNK", chunk)
+        monkeypatch.setattr("adlr.tensors.kernels.CHUNK", chunk)
         torch.manual_seed(0)
         weight = nn.Parameter(torch.randn(11, 6, dtype=torch.float16))
         optimizer = KINDS[kind]([weight])

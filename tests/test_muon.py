@@ -110,3 +110,53 @@ def test_a_vanishing_gradient_moves_a_matrix_no_further_than_a_large_one(scale):
     matrix.grad, bias.grad = scale * torch.randn(20, 20), torch.ones(3)
     adlr.AdLRMuon([matrix, bias], min_lr=1, max_lr=1).step()
     assert matrix.square().mean().sqrt() < 0.25
+
+
+@pytest.mark.parametrize(
+    "given", [lambda model: model, nn.Module.parameters], ids=["module", "bare"]
+)
+def test_each_of_a_stack_of_experts_moves_as_under_torchs_muon(given):
+    torch.manual_seed(0)
+    model = nn.ParameterDict({"experts": torch.zeros(8, 32, 16), "out": torch.zeros(2, 16)})
+    model["experts"].grad = torch.randn(8, 32, 16) * torch.logspace(0, -1, 16)
+    adlr.AdLRMuon(given(model), min_lr=0.01, max_lr=0.01).step()
+    apart = [torch.zeros(32, 16) for _ in range(8)]
+    for weight, grad in zip(apart, model["experts"].grad, strict=True):
+        weight.grad = grad
+    torch.optim.Muon(apart, 0.01, 0, adjust_lr_fn="match_rms_adamw").step()
+    assert (model["experts"] - torch.stack(apart)).norm() < 0.05 * model["experts"].norm()
+
+
+def test_a_convolution_with_a_long_kernel_is_one_matrix():
+    torch.manual_seed(0)
+    model, flattened = nn.Sequential(nn.Conv1d(4, 8, 31), nn.Linear(8, 2)), torch.zeros(8, 124)
+    kernel = nn.init.zeros_(model[0].weight)
+    flattened.grad = torch.randn(8, 124)
+    kernel.grad = flattened.grad.view_as(kernel)
+    for params in (model, [flattened]):
+        adlr.AdLRMuon(params, min_lr=0.01, max_lr=0.01).step()
+    torch.testing.assert_close(kernel.detach().flatten(1), flattened)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_names_keep_out_what_the_module_does(tied):
+    model = gpt2(tie_word_embeddings=tied)
+    assert orthogonalised(model, model.named_parameters()) == orthogonalised(model)
+
+
+def test_timms_fallback_groups_get_adamw():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    groups = [
+        {"params": layer.parameters(), "use_fallback": i == 0} for i, layer in enumerate(model)
+    ]
+    assert orthogonalised(model, groups) == ["1.weight"]
+
+
+def test_a_loaded_state_keeps_the_choice_that_it_was_saved_with():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    orthogonalised(model)
+    bare, named = adlr.AdLRMuon(model.parameters()), adlr.AdLRMuon(model.named_parameters())
+    bare.step()
+    named.load_state_dict(bare.state_dict())
+    named.step()
+    assert "momentum_buffer" in named.state[model[1].weight]

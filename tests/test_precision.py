@@ -14,7 +14,7 @@ def test_half_weights_find_their_rate_and_train(drift_kind, dtype):
     assert adlr.diagnostics(optimizer)["skipped"] == 0
 
 
-def test_steps_that_round_away_make_the_rate_climb(drift_kind):
+def test_steps_too_small_to_show_add_up(drift_kind):
     weight = torch.full((8, 8), 1.0, dtype=torch.bfloat16)
     optimizer = KINDS[drift_kind]([weight], total_steps=400)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=20)
@@ -39,6 +39,7 @@ def test_statistics_are_wide(kind, dtype, size):
         mean = torch.randn(60, 50, generator=random)
         for step in range(12):
             weight.copy_((mean * (1 - step / 32)).to(dtype))
+            optimizer.state[weight].get("rounding_error", torch.ones(1)).zero_()
             weight.grad = (
                 (size * (mean + torch.randn(60, 50, generator=random))).to(dtype).to(weight)
             )
@@ -106,3 +107,34 @@ def test_mixed_dtypes_in_one_group(kind):
     extra.grad = torch.eye(3, dtype=torch.bfloat16)
     optimizer.step()
     assert extra.diagonal().lt(1).all()
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("on_host", [True, False])
+def test_no_step_is_lost_to_rounding(kind, dtype, on_host, monkeypatch):
+    """Each step is far below the weights' last place, and so is the weight decay."""
+    monkeypatch.setattr("adlr.tensors.hardware.can_read", lambda device: on_host)
+    random = torch.Generator().manual_seed(0)
+    start = (1 + torch.rand(24, 24, generator=random)).to(dtype)
+    grad = torch.randn(24, 24, generator=random).to(dtype)
+    rate, moves = 2e-4 if kind in ("adamw", "muon", "wrapped") else 2e-5, []
+    for precision in (dtype, torch.float64):
+        weight = start.to(precision, copy=True)
+        weight.grad = grad.to(precision)
+        optimizer = KINDS[kind]([weight], min_lr=rate, max_lr=rate, weight_decay=0.5)
+        for _ in range(100):
+            optimizer.step()
+        error = optimizer.state[weight].get("rounding_error", 0)
+        moves.append(weight.double() + error - start)
+        assert weight.ne(start).float().mean() > 0.5
+    assert (moves[0] - moves[1]).norm() < 0.05 * moves[1].norm()
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_step_inside_autocast_is_the_same_step(kind, dtype):
+    model, optimizer = setup(kind)
+    for step in range(12):
+        backward(model, step, 1e5)
+        with torch.autocast("cpu", dtype):
+            optimizer.step()
+    assert flat(model).equal(flat(trained(kind, 12, scale=1e5)[0]))

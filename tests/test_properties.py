@@ -68,7 +68,7 @@ ANY_DTYPE = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
 @given(kinds, tensors(ANY_DTYPE), st.integers(0, STEPS - 1), thresholds)
 def test_a_resume_is_bit_identical_and_all_stays_finite(kind, specs, save_at, large):
-    with mock.patch("adlr.base.LARGE", large - 1):
+    with mock.patch("adlr.rules.drift.sample.LARGE", large - 1):
         (whole, first), (resumed, second) = run(kind, specs), run(kind, specs, save_at)
     assert whole.isfinite().all()
     assert adlr.diagnostics(first)["skipped"] == 0
@@ -79,12 +79,12 @@ def test_a_resume_is_bit_identical_and_all_stays_finite(kind, specs, save_at, la
 @given(kinds, tensors([torch.float64]), thresholds)
 def test_layouts_do_not_matter(kind, specs, large):
     plain = [spec | {"layout": "plain", "grad_layout": "plain"} for spec in specs]
-    with mock.patch("adlr.base.LARGE", large - 1):
+    with mock.patch("adlr.rules.drift.sample.LARGE", large - 1):
         torch.testing.assert_close(run(kind, specs)[0], run(kind, plain)[0])
 
 
 @given(kinds, tensors([torch.float64]))
 def test_tensor_arithmetic_equals_float_arithmetic(kind, specs):
     expected = run(kind, specs)[0]
-    with mock.patch("adlr.engine.can_read", return_value=False):
+    with mock.patch("adlr.tensors.hardware.can_read", return_value=False):
         torch.testing.assert_close(run(kind, specs)[0], expected)

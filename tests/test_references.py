@@ -92,18 +92,18 @@ def drift_twin(
 
 @pytest.mark.parametrize("total_steps", [None, STEPS])
 @pytest.mark.parametrize("weight_decay", [0.0, 0.02])
-def test_drift(drift_kind, weight_decay, total_steps):
+def test_drift(drift_class_kind, weight_decay, total_steps):
     model = network(dtype=torch.float64)
-    twin = drift_twin(drift_kind, model, weight_decay, total_steps)
+    twin = drift_twin(drift_class_kind, model, weight_decay, total_steps)
     options = {"weight_decay": weight_decay, "total_steps": total_steps}
-    follow(model, KINDS[drift_kind](model.parameters(), **options), twin)
+    follow(model, KINDS[drift_class_kind](model.parameters(), **options), twin)
 
 
-def test_drift_on_a_sample(drift_kind, monkeypatch):
-    monkeypatch.setattr("adlr.base.LARGE", 0)
+def test_drift_on_a_sample(drift_class_kind, monkeypatch):
+    monkeypatch.setattr("adlr.rules.drift.sample.LARGE", 0)
     model = network(dtype=torch.float64, width=40)
-    twin = drift_twin(drift_kind, model, 0.0, 500, stride=37)
-    follow(model, KINDS[drift_kind](model.parameters(), total_steps=500), twin, 500)
+    twin = drift_twin(drift_class_kind, model, 0.0, 500, stride=37)
+    follow(model, KINDS[drift_class_kind](model.parameters(), total_steps=500), twin, 500)
 
 
 SCHEDULES = {
@@ -116,11 +116,11 @@ SCHEDULES = {
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("total_steps", [None, STEPS])
 @pytest.mark.parametrize("trained", [False, True])
-def test_drift_with_a_scheduler_and_groups(drift_kind, schedule, total_steps, trained):
+def test_drift_with_a_scheduler_and_groups(drift_class_kind, schedule, total_steps, trained):
     model, lr = network(dtype=torch.float64), SCHEDULES[schedule]
     shares = [0.3, 0.3, 1, 1, 0.5, 0.5]
-    twin = drift_twin(drift_kind, model, 0.01, total_steps, 1, trained, lr, shares)
+    twin = drift_twin(drift_class_kind, model, 0.01, total_steps, 1, trained, lr, shares)
     groups = [{"params": [w], "lr": s} for w, s in zip(model.parameters(), shares, strict=True)]
     options = {"weight_decay": 0.01, "total_steps": total_steps, "pretrained": trained}
-    optimizer = KINDS[drift_kind](groups, **options)
+    optimizer = KINDS[drift_class_kind](groups, **options)
     follow(model, optimizer, twin, scheduler=torch.optim.lr_scheduler.LambdaLR(optimizer, lr))

@@ -2,10 +2,11 @@ import warnings
 
 import pytest
 import torch
-from harness import backward, flat, held_out, setup, train, trained
+from harness import KINDS, backward, flat, held_out, network, setup, train, trained
 from torch.optim import lr_scheduler as lrs
 
 import adlr
+from adlr.schedule import read_lrs
 
 STEPS = 300
 SCHEDULERS = {
@@ -112,17 +113,19 @@ def test_a_long_warm_up_from_zero_trains_under_the_other_rules(kind):
     assert held_out(model) < 0.3
 
 
-def test_a_scheduler_replaces_the_annealing(kind):
+def test_the_lower_of_a_decay_and_the_annealing_holds(kind):
     model, optimizer = setup(kind, total_steps=100, min_lr=0.01, max_lr=0.01)
     rates = train(model, optimizer, 100, lrs.ExponentialLR(optimizer, 0.99))
-    assert rates == pytest.approx([0.01 * 0.99**t for t in range(100)])
+    ahead = kind in ("paper", "caffe")  # they report the next step's rate
+    expected = [0.01 * min(0.99**t, (100 - t - ahead) / 75) for t in range(99)]
+    assert rates[:99] == pytest.approx(expected)
 
 
 def test_a_late_decay_never_raises_the_rate(drift_kind):
     model, optimizer = setup(drift_kind, total_steps=100, min_lr=0.01, max_lr=0.01)
     rates = train(model, optimizer, 100, lrs.MultiStepLR(optimizer, [80], 0.5))
     assert rates == sorted(rates, reverse=True)
-    assert rates[-1] == pytest.approx(0.01 * 21 / 75)
+    assert rates[-1] == pytest.approx(0.01 / 75)
 
 
 def test_a_warm_up_alone_leaves_the_annealing_on(drift_kind):
@@ -139,3 +142,72 @@ def test_running_past_the_end_warns_and_goes_on(kind):
         rates = train(model, optimizer, range(20, 120))
     assert rates == pytest.approx([0.05 * 0.01] * 100)
     assert held_out(model) < before
+
+
+def test_one_cycle_gives_the_same_run_at_any_peak(drift_kind):
+    def rates(peak):
+        model, optimizer = setup(drift_kind, torch.float64)
+        return train(model, optimizer, 100, lrs.OneCycleLR(optimizer, peak, 101))
+
+    assert rates(2e-5) == pytest.approx(rates(1e-3))
+    assert rates(0.1) == pytest.approx(rates(1e-3))
+
+
+@pytest.mark.parametrize("how", ["by hand", "LambdaLR"])
+@pytest.mark.parametrize("decays", [True, False])
+def test_a_schedule_far_below_lr_comes_to_the_full_rate(how, decays):
+    def rates(scale):
+        def shape(step):
+            return scale * min((step + 1) / 10, (300 - step) / 290 if decays else 1)
+
+        model, optimizer = setup("adamw")
+        if how == "LambdaLR":
+            return train(model, optimizer, 300, lrs.LambdaLR(optimizer, shape))
+        found = []
+        for step in range(300):
+            optimizer.param_groups[0]["lr"] = 1e-3 * shape(step)
+            found += train(model, optimizer, [step])
+        return found
+
+    assert sum(rates(0.02)) == pytest.approx(sum(rates(1)), rel=0.25)
+
+
+@pytest.mark.parametrize("how", ["lr", "removed", "frozen"])
+@pytest.mark.parametrize("share", [0.8, 0.01])
+def test_stopping_the_fastest_group_leaves_the_others_as_they_were(drift_kind, how, share):
+    model = network()
+    groups = [{"params": model[:2].parameters()}, {"params": model[2:].parameters()}]
+    groups[1]["lr"] = 1e-3 * share
+    optimizer = KINDS[drift_kind](groups, total_steps=100, min_lr=0.01, max_lr=0.01)
+    train(model, optimizer, 20)
+    if how == "lr":
+        optimizer.param_groups[0]["lr"] = 0.0
+    elif how == "removed":
+        del optimizer.param_groups[0]
+    else:
+        model[:2].requires_grad_(False)
+    before = flat(model[:2])
+    rates = train(model, optimizer, range(20, 100))
+    full = 0.01 if how == "frozen" else 0.01 * share
+    assert rates == pytest.approx([full * min(1, (100 - t) / 75) for t in range(20, 100)])
+    assert flat(model[:2]).equal(before)
+
+
+@pytest.mark.parametrize("endless", [-1, float("inf")])
+def test_lightnings_endless_run_has_no_end(endless):
+    assert flat(trained("adamw", 9, total_steps=endless)[0]).equal(flat(trained("adamw", 9)[0]))
+
+
+def test_steps_that_a_gpu_skips_do_not_count_toward_the_end(monkeypatch):
+    monkeypatch.setattr("adlr.tensors.hardware.can_read", lambda device: False)
+    model, optimizer = trained("adamw", 3, total_steps=10)
+    with warnings.catch_warnings(action="error"):
+        train(model, optimizer, 4, scale=torch.nan)
+        train(model, optimizer, 7)
+    with pytest.warns(UserWarning, match="past total_steps=10"):
+        train(model, optimizer, 1)
+
+
+def test_a_tensor_lr_is_moved_to_the_weights():
+    (lr,) = read_lrs([{"lr": torch.tensor([0.1])}], torch.device("meta"))
+    assert (lr.device.type, lr.dtype, lr.shape) == ("meta", torch.float64, ())

@@ -9,6 +9,7 @@ from harness import flat
 from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 
 import adlr
+from adlr.options import KERNEL_CHOICES
 
 TWINS = {
     torch.optim.SGD: adlr.AdLR,
@@ -16,13 +17,14 @@ TWINS = {
     torch.optim.Muon: adlr.AdLRMuon,
 }
 INFOS = {TWINS[info.optim_cls]: info for info in optim_db if info.optim_cls in TWINS}
-OURS_ACCEPT = ("only support 2D parameters", "betas must be either both floats or both Tensors")
+OURS_ACCEPT = ("only support 2D parameters", "both floats or both Tensors", "foreach")
 
 
 def case(ours, given, *values):
-    lacking = given.kwargs.keys() - inspect.signature(ours).parameters.keys()
+    lacking = given.kwargs.keys() - {*inspect.signature(ours).parameters, *KERNEL_CHOICES}
     reason = f"adlr has no {min(lacking)}" if lacking else "adlr accepts this"
-    skip = pytest.mark.skipif(bool(lacking) or given.desc in OURS_ACCEPT, reason=reason)
+    accepted = any(words in given.desc for words in OURS_ACCEPT)
+    skip = pytest.mark.skipif(bool(lacking) or accepted, reason=reason)
     return pytest.param(ours, *values, id=f"{ours.name}: {given.desc}", marks=skip)
 
 
@@ -58,8 +60,9 @@ def start():
 @pytest.mark.parametrize(("ours", "settings"), SETTINGS)
 def test_the_loss_falls_and_the_state_round_trips(ours, settings):
     weight = start()
-    optimizer = ours([("weight", weight)], **settings)
-    assert descend(weight, optimizer, 1) > descend(weight, optimizer, 20)
+    optimizer = ours([weight], **settings)
+    fall = descend(weight, optimizer, 1) - descend(weight, optimizer, 20)
+    assert fall < 0 if settings.get("maximize") else fall > 0
     copy = deepcopy(weight)
     other = ours([copy])
     other.load_state_dict(optimizer.state_dict())

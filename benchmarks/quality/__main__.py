@@ -7,7 +7,7 @@ import torch
 import typer
 
 from benchmarks.quality import results, sensitivity, tables
-from benchmarks.quality.contenders import AUTO, CONTENDERS, OURS, VARIANTS
+from benchmarks.quality.contenders import AUTO, CONTENDERS, OURS, VARIANTS, WRAPPABLE
 from benchmarks.quality.protocol import Protocol
 from benchmarks.quality.workloads import TIERS, WORKLOADS
 
@@ -37,7 +37,8 @@ def main(
     }
     if "adlr-muon-half" in names:
         sections["From scratch alone"] = tables.summary(protocol, scratch, ["adlr-muon-half"])
-    for ours, reference in (("adlr-muon", "muon"), ("adlr-sgd", "sgd")):
+    wrapped = [(f"adaptive-{name}", name) for name in WRAPPABLE]
+    for ours, reference in (("adlr-muon", "muon"), ("adlr-sgd", "sgd"), *wrapped):
         if {ours, reference} <= set(names):
             sections[f"Over tuned {reference}"] = tables.summary(
                 protocol, workloads, [ours], reference

@@ -9,7 +9,7 @@ from transformers import get_linear_schedule_with_warmup
 
 import adlr
 from adlr.optimizers import BETAS, EPS
-from benchmarks.quality import rivals
+from benchmarks.quality import rivals, wrappable
 from benchmarks.quality.ablations import WITHOUT
 from benchmarks.quality.training import Method
 from benchmarks.quality.workloads import WORKLOADS
@@ -35,10 +35,18 @@ def ours_adamw(rate, model, weights, length, decay):
     )
 
 
+def ours_in_bfloat16(rate, model, *rest):
+    return ours_adamw(rate, model.bfloat16(), *rest)
+
+
 def ours_muon(rate, model, weights, length, decay):
     return Method(
         [adlr.AdLRMuon(model, rate, weight_decay=decay, total_steps=length.declared).step]
     )
+
+
+def ours_around(build, rate, model, weights, length, decay):
+    return Method([adlr.Adaptive(build(weights, rate, decay), total_steps=length.declared).step])
 
 
 def open_ended(rate, model, weights, length, decay, average):
@@ -72,6 +80,10 @@ RIVALS = {
     "dog": Contender(rivals.dog, 1e-6),
     "mechanic": Contender(rivals.mechanic, 1e-8),
 }
+WRAPPABLE = {
+    name: Contender(partial(rivals.scheduled, build), first_rate, tuned=True)
+    for name, (build, first_rate) in wrappable.OPTIMIZERS.items()
+}
 ABLATIONS = {
     "adamw-our-betas": Contender(partial(rivals.adamw, betas=BETAS, eps=EPS), 4e-3, tuned=True),
     "adamw-constant": Contender(rivals.constant_adamw, 4e-3, tuned=True),
@@ -81,17 +93,22 @@ OURS = {
     "adlr-muon": Contender(ours_muon, 1e-3),
     "adlr-muon-half": Contender(ours_muon, 1e-3, length=0.5),
     "adlr-sgd": Contender(ours_sgd, 1e-3),
+    **{
+        f"adaptive-{name}": Contender(partial(ours_around, build), 1e-3)
+        for name, (build, _) in wrappable.OPTIMIZERS.items()
+    },
 }
 VARIANTS = {
     "adlr-adamw-averaged": Contender(partial(open_ended, average=True), 1e-3),
     "adlr-adamw-no-end": Contender(partial(open_ended, average=False), 1e-3),
     "adlr-adamw-linear": Contender(partial(scheduled, warm_up=0.0), 1e-3),
     "adlr-adamw-warm-linear": Contender(partial(scheduled, warm_up=0.1), 1e-3),
+    "adlr-adamw-bfloat16": Contender(ours_in_bfloat16, 1e-3),
     "adlr-adamw-loss-1e-3": Contender(ours_adamw, 1e-3, loss_scale=1e-3),
     "adlr-adamw-loss-1e3": Contender(ours_adamw, 1e-3, loss_scale=1e3),
     **{f"without-{name}": Contender(ours_adamw, 1e-3, patch=p) for name, p in WITHOUT.items()},
 }
-CONTENDERS = RIVALS | ABLATIONS | OURS | VARIANTS
+CONTENDERS = RIVALS | WRAPPABLE | ABLATIONS | OURS | VARIANTS
 AUTO = "adlr-auto"  # no runs of its own: it stands for the class that `adlr.auto` chooses
 
 

@@ -13,7 +13,7 @@ from schedulefree import AdamWScheduleFree
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
 
 from adlr.lab.train import WARM_UP
-from adlr.matrices import hidden_matrices
+from adlr.tensors.matrices import hidden_matrices
 from benchmarks.quality.training import Method
 
 L2_PER_DECAY = 0.01  # a decoupled decay of 0.05 stands for the customary L2 of 5e-4
@@ -31,6 +31,10 @@ def warm_up_and_decay(optimizer, length):
 
 def cosine(optimizer, length):
     return [optimizer.step, CosineAnnealingLR(optimizer, length.declared).step]
+
+
+def scheduled(build, rate, model, weights, length, decay):
+    return Method(warm_up_and_decay(build(weights, rate, decay), length))
 
 
 def sgd(rate, model, weights, length, decay):

@@ -15,8 +15,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
 import adlr
-from adlr.matrices import is_hidden_by_shape
 from adlr.rules.drift import SPARSEST, THINNING
+from adlr.tensors.matrices import is_hidden_by_shape
 from benchmarks.speed.shapes import SHAPES
 
 SETTLED = SPARSEST * THINNING  # from this step on, drift measures one step in SPARSEST
@@ -62,7 +62,7 @@ def timer(name, optimizer, device):
 
     def mean_of(count, turn=None):
         if turn is not None:
-            optimizer.param_groups[0]["adlr"]["turn"] = turn
+            optimizer.param_groups[0]["adlr"]["host_step"] = turn
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         for _ in range(count):

@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from adlr.choice import auto
     from adlr.control import averaged, current_lr, diagnostics, explain, set_adapting
     from adlr.optimizers import AdLR, AdLRAdamW, AdLRMuon
+    from adlr.wrapper import Adaptive
 
 __version__ = "0.2.0"
 __all__ = [
     "AdLR",
     "AdLRAdamW",
     "AdLRMuon",
+    "Adaptive",
     "auto",
     "averaged",
     "current_lr",
@@ -20,13 +22,14 @@ __all__ = [
     "explain",
     "set_adapting",
 ]
+_MODULES = {"Adaptive": "wrapper", "auto": "choice"}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `adlr --help` need not load torch.
     if name not in __all__:
         raise AttributeError(f"module 'adlr' has no attribute {name!r}")
-    module = "optimizers" if name.startswith("AdLR") else "choice" if name == "auto" else "control"
+    module = _MODULES.get(name, "optimizers" if name.startswith("AdLR") else "control")
     value = globals()[name] = getattr(import_module(f"adlr.{module}"), name)
     return value
 

@@ -5,11 +5,11 @@ from typing import Any, Unpack
 from torch import nn
 from torch.optim.optimizer import Optimizer, StateDict
 
-from adlr.base import SharedOptions
-from adlr.ledger import KEY
-from adlr.matrices import hidden_matrices
 from adlr.optimizers import AdLRAdamW, AdLRMuon
+from adlr.options import Options
 from adlr.rules.drift.survey import FRESH, Facts, examine, sort
+from adlr.state.shared import KEY
+from adlr.tensors.matrices import hidden_matrices
 
 CLASSES: dict[str, type[AdLRAdamW | AdLRMuon]] = {"AdLRAdamW": AdLRAdamW, "AdLRMuon": AdLRMuon}
 FEWEST_MATRICES = 3  # on shallower networks Muon gains little, and it cannot train a shallow GAN
@@ -20,7 +20,7 @@ def auto(
     *,
     weight_decay: float = 0.0,
     pretrained: bool | None = None,
-    **options: Unpack[SharedOptions],
+    **options: Unpack[Options],
 ) -> AdLRAdamW | AdLRMuon:
     """The optimizer for this model: `AdLRMuon` to train from scratch, `AdLRAdamW` to fine-tune.
 
@@ -46,12 +46,13 @@ def auto(
     def become_the_saved_class(_: Optimizer, saved: StateDict) -> None:
         """A resumed run's weights look trained by now, but it goes on as it began."""
         groups = saved.get("param_groups") or [{}]
-        other = CLASSES.get(groups[0].get(KEY, {}).get("optimizer"), type(optimizer))
+        name = groups[0][KEY]["optimizer"] if KEY in groups[0] else "AdLRAdamW"  # or torch's AdamW
+        other = CLASSES.get(name, type(optimizer))
         if other is not type(optimizer) and not optimizer.state:
             twin = other(model, **settings)
             optimizer.__class__ = other
-            for name in ("defaults", "param_groups", "_direction"):
-                setattr(optimizer, name, getattr(twin, name))
+            optimizer.defaults, optimizer.param_groups = twin.defaults, twin.param_groups
+            vars(optimizer._keeper).update(vars(twin._keeper))
 
     optimizer.register_load_state_dict_pre_hook(become_the_saved_class)
     return optimizer

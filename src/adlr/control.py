@@ -1,14 +1,16 @@
 """Reading and steering an optimizer, also through the wrappers that frameworks put around it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
+from torch import nn
 
 from adlr import report
-from adlr.base import RuleOptimizer
-from adlr.ledger import Ledger, load
+from adlr.adaptive import RuleOptimizer
+from adlr.averaging import put_averages, ready_to_evaluate, restoring
+from adlr.state.shared import SharedState, load
+from adlr.tensors.buckets import members
 
 
 def current_lr(optimizer: Any) -> float:
@@ -30,8 +32,8 @@ def diagnostics(optimizer: Any) -> dict[str, float]:
         >>> adlr.diagnostics(adlr.AdLRAdamW(model.parameters()))
         {'lr': 0.0, 'ceiling': 0.0, 'signal': 0.0, 'target': 0.0, 'skipped': 0}
     """
-    inner, ledger = _unwrap(optimizer)
-    return report.numbers(optimizer.param_groups, ledger, inner._rule)
+    inner, shared = unwrap(optimizer)
+    return report.numbers(optimizer.param_groups, shared, inner._keeper.rule)
 
 
 def explain(optimizer: Any) -> str:
@@ -41,49 +43,53 @@ def explain(optimizer: Any) -> str:
         >>> print(adlr.explain(adlr.AdLRAdamW(model.parameters())))
         AdLRAdamW with the drift rule has taken no step yet. It examines the weights at its first.
     """
-    inner, ledger = _unwrap(optimizer)
-    return report.words(optimizer.param_groups, ledger, inner._rule)
+    inner, shared = unwrap(optimizer)
+    return report.words(optimizer.param_groups, shared, inner._keeper.rule)
 
 
 def set_adapting(optimizer: Any, adapting: bool) -> None:
     """Holds the rule's rate where it is, or lets it move again. Decay goes on either way."""
-    inner, ledger = _unwrap(optimizer)
-    if not adapting and not inner._rule.lags and load(ledger, "clock", inner._rule).step == 0:
+    inner, shared = unwrap(optimizer)
+    rule = inner._keeper.rule
+    if not adapting and not rule.starts_at_lr and load(shared, "clock", rule).step == 0:
         raise ValueError("there is no rate to hold before the first step: set min_lr and max_lr")
-    ledger["adapt"] = bool(adapting)
+    shared["adapt"] = bool(adapting)
 
 
 @contextmanager
-def averaged(optimizer: Any) -> Iterator[None]:
+def averaged(
+    optimizer: Any, model: nn.Module | None = None, batches: Iterable[Any] | None = None
+) -> Iterator[None]:
     """Puts the averaged weights into the model, to evaluate or save it, and then takes them out.
 
-    Batch norm's running statistics are not averaged.
+    Args:
+        optimizer: one that was built with `average=True`. Under ZeRO, call this on every rank.
+        model: if given, it is in evaluation mode inside the block.
+        batches: for a model with batch norm, some training batches, from which its statistics are
+            taken anew. Each is an input, a sequence that begins with one, or a dictionary of them.
 
     Example:
         >>> optimizer = adlr.AdLRAdamW(model.parameters(), average=True)
-        >>> with adlr.averaged(optimizer):
+        >>> with adlr.averaged(optimizer, model):
         ...     prediction = model(torch.ones(4))
     """
-    inner, ledger = _unwrap(optimizer)
-    if not ledger["average"]:
+    inner, shared = unwrap(optimizer)
+    if not shared["average"]:
         raise ValueError("this optimizer keeps no average: build it with average=True")
-    live = {p: p.detach().clone() for p, state in inner.state.items() if state and p.requires_grad}
-    try:
-        with torch.no_grad():
-            for param in live:
-                param.copy_(inner.state[param]["average"])
-        yield
-    finally:
-        with torch.no_grad():
-            for param, weights in live.items():
-                param.copy_(weights)
+    if model is None and batches is not None:
+        raise ValueError("averaged needs the model to run the batches through")
+    params = [param for param, _ in members(optimizer.param_groups) if param.requires_grad]
+    with restoring(params):
+        put_averages(params, inner.state, inner._keeper.shard_group)
+        with ready_to_evaluate(model, batches) if model is not None else nullcontext():
+            yield
 
 
-def _unwrap(optimizer: Any) -> tuple[RuleOptimizer, Ledger]:
+def unwrap(optimizer: Any) -> tuple[RuleOptimizer, SharedState]:
     inner = optimizer
-    while not (isinstance(inner, RuleOptimizer) and "_rule" in vars(inner)):
+    while not (isinstance(inner, RuleOptimizer) and "_keeper" in vars(inner)):
         # Lightning and accelerate keep it in `optimizer`, and ZeRO in `optim`.
         inner = getattr(inner, "optimizer", None) or getattr(inner, "optim", None)
         if inner is None:
             raise TypeError(f"{type(optimizer).__name__} is not an adlr optimizer and wraps none")
-    return inner, inner._ledger()
+    return inner, inner._keeper.shared(inner.param_groups)

@@ -7,18 +7,20 @@ from typing import Any, Literal, Unpack
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from adlr.base import RuleOptimizer, SharedOptions
+from adlr.adaptive import RuleOptimizer
 from adlr.checks import require_choice
 from adlr.directions import Direction
 from adlr.directions.adamw import AdamW
-from adlr.directions.muon import Muon, is_orthogonalised
+from adlr.directions.muon import Muon
 from adlr.directions.sgd import Sgd
 from adlr.directions.velocity import Velocity
-from adlr.matrices import hidden_matrices
+from adlr.options import DEFAULT_LR, Options
 from adlr.rules import Rule
 from adlr.rules.caffe import Caffe
 from adlr.rules.drift import Drift
 from adlr.rules.paper import Paper
+from adlr.tensors.buckets import members
+from adlr.tensors.matrices import hidden_matrices, left_out_by_name, stacks
 
 RULES: dict[str, tuple[Callable[..., Rule], Callable[[], Direction]]] = {
     "drift": (Drift, Sgd),
@@ -36,7 +38,7 @@ class AdLR(RuleOptimizer):
         params: a module, parameters or groups.
         lr: under `drift` only ratios of `lr` matter, between groups and over time. Under the
             other rules the largest `lr` is also the starting rate.
-        momentum: as in `torch.optim.SGD`.
+        momentum, nesterov, maximize: as in `torch.optim.SGD`.
         weight_decay: L2, added to the gradient.
         rule: `"drift"`, `"paper"` (as printed; it usually diverges) or `"caffe"` (the authors'
             released solver).
@@ -55,17 +57,19 @@ class AdLR(RuleOptimizer):
     def __init__(
         self,
         params: nn.Module | ParamsT,
-        lr: float | Tensor = 1e-3,
+        lr: float | Tensor = DEFAULT_LR,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
         rule: str = "drift",
         *,
+        nesterov: bool = False,
+        maximize: bool = False,
         gamma1: float | None = None,
         gamma2: float | None = None,
         gamma3: float | None = None,
         product: Literal["cosine", "raw"] | None = None,
         pretrained: bool | None = None,
-        **options: Unpack[SharedOptions],
+        **options: Unpack[Options],
     ) -> None:
         require_choice("rule", rule, RULES)
         settings = {"gamma1": gamma1, "gamma2": gamma2, "gamma3": gamma3, "product": product}
@@ -74,8 +78,11 @@ class AdLR(RuleOptimizer):
         for key in given:
             if rule != (owner := "drift" if key == "pretrained" else "paper"):
                 raise ValueError(f"the {rule} rule has no {key}: only the {owner} rule has")
+        if nesterov and rule == "caffe":
+            raise ValueError("the caffe rule has no nesterov: its solver has none")
         rule_type, direction_type = RULES[rule]
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        defaults |= {"nesterov": nesterov, "maximize": maximize}
         super().__init__(params, defaults, rule_type(**given), direction_type(), **options)
 
 
@@ -87,14 +94,15 @@ class AdLRAdamW(RuleOptimizer):
     Args:
         params: a module, parameters or groups.
         lr: only ratios of `lr` matter, between groups and over time.
-        betas, eps: as in `torch.optim.AdamW`.
+        betas, eps, amsgrad, maximize: as in `torch.optim.AdamW`.
         weight_decay: each step multiplies the weights by `1 - applied rate * weight_decay`.
         pretrained: whether the weights are trained already, which calls for a far lower rate.
             By default that is read from each matrix at the first step.
         total_steps: how often `step` will be called. It turns on the annealing.
         min_lr, max_lr: bounds on the rate before any decay.
         average: keep an average of the weights, for `adlr.averaged`. It costs a copy of them.
-        shard_group: under FSDP1 or ZeRO, the process group that the parameters are split over.
+        shard_group: under FSDP1, the process group that the parameters are split over.
+        fused, foreach, capturable: are accepted, and change nothing.
 
     Example:
         >>> optimizer = adlr.AdLRAdamW(model.parameters(), total_steps=10_000)
@@ -109,15 +117,18 @@ class AdLRAdamW(RuleOptimizer):
     def __init__(
         self,
         params: nn.Module | ParamsT,
-        lr: float | Tensor = 1e-3,
+        lr: float | Tensor = DEFAULT_LR,
         betas: tuple[float, float] = BETAS,
         eps: float = EPS,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
         *,
+        maximize: bool = False,
         pretrained: bool | None = None,
-        **options: Unpack[SharedOptions],
+        **options: Unpack[Options],
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults |= {"amsgrad": amsgrad, "maximize": maximize}
         super().__init__(params, defaults, Drift(pretrained), AdamW(), **options)
 
 
@@ -125,12 +136,13 @@ class AdLRMuon(RuleOptimizer):
     """Muon for hidden matrices and AdamW for the rest, at a rate that `drift` finds.
 
     Args:
-        params: best a module, whose embeddings, head, norms and biases then get AdamW. Bare
-            parameters get Muon if they are matrices or convolutions with at most 20,000 rows.
+        params: best a module, whose embeddings, head, norms and biases then get AdamW. Named
+            parameters are told apart by their names. Bare ones get Muon if they are matrices or
+            convolutions with at most 20,000 rows.
             A group's `"muon": True` or `False` overrides that.
-        lr, weight_decay, pretrained, **options: as for `AdLRAdamW`.
-        momentum: Muon's Nesterov momentum.
-        betas, eps: for the parameters that get AdamW.
+        lr, weight_decay, maximize, pretrained, **options: as for `AdLRAdamW`.
+        momentum, nesterov: Muon's.
+        betas, eps, amsgrad: for the parameters that get AdamW.
 
     Example:
         >>> optimizer = adlr.AdLRMuon(model, total_steps=10_000)
@@ -143,20 +155,30 @@ class AdLRMuon(RuleOptimizer):
     def __init__(
         self,
         params: nn.Module | ParamsT,
-        lr: float | Tensor = 1e-3,
+        lr: float | Tensor = DEFAULT_LR,
         momentum: float = 0.85,
         weight_decay: float = 0.0,
         *,
         betas: tuple[float, float] = BETAS,
         eps: float = EPS,
+        nesterov: bool = True,
+        amsgrad: bool = False,
+        maximize: bool = False,
         pretrained: bool | None = None,
-        **options: Unpack[SharedOptions],
+        **options: Unpack[Options],
     ) -> None:
         adamw = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        defaults = {**adamw, "momentum": momentum, "muon": None}
-        super().__init__(params, defaults, Drift(pretrained), Muon(), **options)
-        training = [(w, g) for w, g in self._members() if w.requires_grad] or self._members()
-        if not any(is_orthogonalised(weight, group) for weight, group in training):
+        flags = {"nesterov": nesterov and momentum > 0, "amsgrad": amsgrad, "maximize": maximize}
+        defaults, muon = {**adamw, **flags, "momentum": momentum, "muon": None}, Muon()
+        super().__init__(params, defaults, Drift(pretrained), muon, **options)
+        if isinstance(params, nn.Module):
+            muon.stacks = stacks(params)
+        everyone = members(self.param_groups)
+        names = [name for group in self.param_groups for name in group.get("param_names", ())]
+        named = [(name, weight) for name, (weight, _) in zip(names, everyone, strict=False)]
+        muon.left_out = left_out_by_name(named)
+        training = [(weight, group) for weight, group in everyone if weight.requires_grad]
+        if not any(muon.orthogonalises(*member) for member in training or everyone):
             warnings.warn(
                 "AdLRMuon found no hidden matrix to train, so it acts as AdLRAdamW: use that, "
                 'or mark a group of matrices with "muon": True',

@@ -3,54 +3,55 @@
 import math
 from typing import Any
 
-from adlr.batches import Group
-from adlr.engine import active_parts, applied_rate, fastest_lr
-from adlr.ledger import Ledger, load
 from adlr.rules import Rule
-from adlr.schedule import tick
+from adlr.schedule import annealing, applied_rate, read_lrs, schedule_level, tick
+from adlr.state.shared import SharedState, active_parts, load
+from adlr.tensors.buckets import Group
 
 
-def numbers(groups: list[Group], ledger: Ledger, rule: Rule) -> dict[str, float]:
+def numbers(groups: list[Group], shared: SharedState, rule: Rule) -> dict[str, float]:
     """For the part that has the most tensors."""
-    part = max(rule.parts, key=ledger["tensors"].__getitem__)
-    state, clock = load(ledger, part, rule), load(ledger, "clock", rule)
-    ceiling = min(getattr(state, "ceiling", math.inf), ledger["max_lr"])
+    part = max(rule.parts, key=shared["tensors"].__getitem__)
+    state, clock = load(shared, part, rule), load(shared, "clock", rule)
+    ceiling = min(getattr(state, "ceiling", math.inf), shared["max_lr"])
     return {
-        "lr": _rate(groups, ledger, rule, state),
-        "ceiling": max(ceiling, ledger["min_lr"]),
+        "lr": _rate(groups, shared, rule, state),
+        "ceiling": max(ceiling, shared["min_lr"]),
         "signal": state.signal,
         "target": getattr(state, "target", 0.0),
         "skipped": int(clock.skipped),
     }
 
 
-def words(groups: list[Group], ledger: Ledger, rule: Rule) -> str:
-    clock, total = load(ledger, "clock", rule), ledger["total_steps"]
-    title = f"{ledger['optimizer']} with the {rule.name} rule"
+def words(groups: list[Group], shared: SharedState, rule: Rule) -> str:
+    clock, total = load(shared, "clock", rule), shared["total_steps"]
+    title = f"{shared['optimizer']} with the {rule.name} rule"
     if not clock.step:
         return f"{title} has taken no step yet. It examines the weights at its first."
     lines = [f"{title}, after step {clock.step:,.0f}{f' of {total:,}' if total else ''}."]
-    for part in active_parts(ledger, rule):
-        state = load(ledger, part, rule)
+    for part in active_parts(shared, rule):
+        state = load(shared, part, rule)
         what, why = rule.describe(part, state, clock)
-        if rule.rate(state, clock) >= ledger["max_lr"]:
+        if rule.rate(state, clock) >= shared["max_lr"]:
             why = "max_lr sets it"
-        elif rule.rate(state, clock) < ledger["min_lr"]:
+        elif rule.rate(state, clock) < shared["min_lr"]:
             why = "min_lr sets it"
-        elif not ledger["adapt"]:
+        elif not shared["adapt"]:
             why = "set_adapting holds it"
-        rate, count = _rate(groups, ledger, rule, state), ledger["tensors"][part]
+        rate, count = _rate(groups, shared, rule, state), shared["tensors"][part]
         lines.append(f"{what} ({count} tensor{'s' * (count != 1)}) move at {rate:.2g}: {why}.")
     if clock.factor < 1:
-        cause = "The scheduler" if clock.scheduled else "Annealing"
+        cause = "Annealing" if clock.factor == annealing(clock.step, total) else "The scheduler"
         lines.append(f"{cause} has brought the rate down to {clock.factor:.0%}.")
     if clock.skipped:
         lines.append(f"Steps skipped for NaN or infinite gradients: {clock.skipped:,.0f}.")
     return "\n".join(lines)
 
 
-def _rate(groups: list[Group], ledger: Ledger, rule: Rule, state: Any) -> float:
-    clock = load(ledger, "clock", rule)
-    if rule.lags:
-        clock = tick(clock, fastest_lr(groups), ledger["total_steps"])
-    return float(applied_rate(ledger, rule, state, clock))
+def _rate(groups: list[Group], shared: SharedState, rule: Rule, state: Any) -> float:
+    clock, lrs = load(shared, "clock", rule), read_lrs(groups)
+    level = float(schedule_level(clock, groups, lrs))
+    if rule.moves_after_step:
+        clock, _ = tick(clock, groups, lrs, shared["total_steps"])
+    rate = applied_rate(rule.rate(state, clock), clock, shared["min_lr"], shared["max_lr"])
+    return float(rate) * (max(map(float, lrs)) / level if level else 1.0)

@@ -1,13 +1,18 @@
-"""The multiplier on the rule's rate: built-in annealing, or what a scheduler does to `lr`."""
+"""The multiplier on the rule's rate: built-in annealing, and what a scheduler does to `lr`."""
 
+from functools import reduce
 from typing import NamedTuple
 
-from adlr.scalars import Scalar, maximum, minimum, ratio, where
+import torch
+from torch import Tensor
+
+from adlr.tensors.buckets import Group
+from adlr.tensors.scalars import Flag, Scalar, clamp, maximum, minimum, ratio, where
 
 HOLD = 0.25  # the part of `total_steps` before the annealing starts
 OVERTIME = 0.05  # the multiplier past `total_steps`
 OPEN_END = (1_000, 10)  # with no sign of an end, a run lasts 1,000 steps or 10 times its age
-ROUNDING = 1e-6  # chained schedulers miss their own peak by a few last digits
+FIRST_LR = "first_lr"  # a group's key for the `lr` that it came with
 
 
 class Clock(NamedTuple):
@@ -16,29 +21,59 @@ class Clock(NamedTuple):
     first_lr: Scalar  # the largest `lr` at construction, n0
     step: Scalar = 0.0
     peak_lr: Scalar = 0.0  # the largest `lr` at any step
-    annealing: Scalar = 1.0
-    scheduled: Scalar = 0.0  # 1 once a scheduler has lowered `lr`
+    warm_up: Scalar = 0.0  # how far a scheduler's warm-up has come, from 0 to 1
     factor: Scalar = 1.0  # the decay, ours or the scheduler's, from 1 to 0
     skipped: Scalar = 0.0  # steps with a gradient that was not finite,
     streak: Scalar = 0.0  # and how many of them came since the last step that was taken
 
-    @property
-    def warmth(self) -> Scalar:
-        """How far a warm-up has come: 1 when `lr` has reached n0."""
-        return self.peak_lr / self.first_lr
+
+def read_lrs(groups: list[Group], device: torch.device | None = None) -> list[Scalar]:
+    """Each group's `lr` as a float, but for tensors if there is a device to compute on."""
+    return [_scalar(group["lr"], device) for group in groups]
 
 
-def tick(clock: Clock, lr: Scalar, total_steps: int | None) -> Clock:
-    """The clock of the next step, whose fastest group has this `lr`."""
-    step = clock.step + 1
-    peak_lr = maximum(clock.peak_lr, lr)
-    outside = ratio(lr, peak_lr)
-    scheduled = where((outside > 0) & (outside < 1 - ROUNDING), 1.0, clock.scheduled)
-    # Once a scheduler decays, ours stops where it is: the two never multiply, and neither
-    # does the hand-over raise the rate.
-    annealing = where(scheduled > 0, clock.annealing, _annealing(step, total_steps))
-    factor = minimum(annealing, outside)
-    return Clock(clock.first_lr, step, peak_lr, annealing, scheduled, factor, clock.skipped)
+def tick(
+    clock: Clock, groups: list[Group], lrs: list[Scalar], total_steps: int | None
+) -> tuple[Clock, Scalar]:
+    """The clock of the next step, and the `lr` of a group that takes the whole rate then."""
+    step, level = clock.step + 1, schedule_level(clock, groups, lrs)
+    peak_lr = maximum(clock.peak_lr, level)
+    # A warm-up lasts while `lr` rises, so a schedule of any scale comes to its full rate.
+    rising = ((level > clock.peak_lr) | (peak_lr == 0)) & (clock.warm_up < 1)
+    device = level.device if isinstance(level, Tensor) else None
+    announced = reduce(maximum, [announced_lr(group, device) for group in groups])
+    warm_up = where(rising, minimum(1.0, ratio(peak_lr, announced)), 1.0)
+    # The lower of the two decays holds. They never multiply.
+    factor = minimum(annealing(step, total_steps), ratio(level, peak_lr))
+    return Clock(clock.first_lr, step, peak_lr, warm_up, factor, clock.skipped), level
+
+
+def schedule_level(clock: Clock, groups: list[Group], lrs: list[Scalar]) -> Scalar:
+    """The largest `lr`, as it would be if no group had been stopped or removed."""
+    fastest = reduce(maximum, lrs)
+    running = [where(lr > 0, g.get(FIRST_LR, 0.0), 0.0) for g, lr in zip(groups, lrs, strict=True)]
+    left = minimum(1.0, reduce(maximum, running) / clock.first_lr)
+    return maximum(fastest, minimum(ratio(fastest, left), clock.peak_lr))
+
+
+def announced_lr(group: Group, device: torch.device | None = None) -> Scalar:
+    """The `lr` that a warm-up is heading for: `OneCycleLR` and the other schedulers note it."""
+    noted = [group[key] for key in ("max_lr", "initial_lr", FIRST_LR) if key in group]
+    return _scalar(noted[0], device) if noted else 0.0
+
+
+def note_first_lr(group: Group) -> None:
+    group.setdefault(FIRST_LR, float(group["initial_lr" if "initial_lr" in group else "lr"]))
+
+
+def applied_rate(rate: Scalar, clock: Clock, min_lr: float, max_lr: float) -> Scalar:
+    """A rule's rate within the user's bounds, and after the decay."""
+    return clamp(min_lr * clock.warm_up, rate, max_lr) * clock.factor
+
+
+def count_skip(clock: Clock, finite: Flag) -> Clock:
+    lost = where(finite, 0.0, 1.0)  # all-zero gradients are no step, but no loss either
+    return clock._replace(skipped=clock.skipped + lost, streak=clock.streak + lost)
 
 
 def run_length(clock: Clock, total_steps: int | None) -> Scalar:
@@ -50,8 +85,14 @@ def run_length(clock: Clock, total_steps: int | None) -> Scalar:
     return where(decayed * open_ended > clock.step, ratio(clock.step, decayed), open_ended)
 
 
-def _annealing(step: Scalar, total_steps: int | None) -> Scalar:
+def annealing(step: Scalar, total_steps: int | None) -> Scalar:
     if total_steps is None:
         return 1.0
     left = (total_steps + 1 - step) / ((1 - HOLD) * total_steps)
     return where(step > total_steps, OVERTIME, minimum(1.0, left))
+
+
+def _scalar(lr: Scalar, device: torch.device | None) -> Scalar:
+    if isinstance(lr, Tensor) and device is not None:
+        return lr.to(device, torch.float64, non_blocking=device.type == "cuda").reshape(())
+    return float(lr)

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from adlr.engine import device_of
-from adlr.ledger import move
+from adlr.state.shared import move
+from adlr.tensors.buckets import device_of
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def admit_for_real(optimizer: Any) -> None:
-    """Runs whenever the step is traced, which new parameters bring about."""
-    optimizer._admit()
-    move(optimizer._ledger(), optimizer._rule, device_of(optimizer.param_groups))
+    """Runs whenever the step is traced, which new or changed parameters bring about."""
+    keeper, groups = optimizer._keeper, optimizer.param_groups
+    keeper.admit(optimizer)
+    move(keeper.shared(groups), keeper.rule, device_of(groups))

@@ -16,7 +16,6 @@ class Drift:
         self.beta = 0.9 if self.sgd else 0.85
         self.t = self.last = 0
         self.peak = self.warmed = self.usual = self.recent = 0.0
-        self.annealing, self.scheduled = 1.0, False
 
         matrices = [w for w in weights if w.ndim > 1 and min(w.shape) > 1]
         sizes = [np.exp(np.log(np.abs(w)).mean()) for w in matrices]
@@ -44,10 +43,8 @@ class Drift:
         """The decay so far, and the run's length."""
         t, lr = self.t, self.lr(self.t - 1)
         self.peak = max(self.peak, lr)
-        self.scheduled |= lr < self.peak
-        if self.total and not self.scheduled:
-            self.annealing = min(1, (self.total + 1 - t) / (0.75 * self.total))
-        f = min(self.annealing, lr / self.peak)
+        annealing = (self.total + 1 - t) / (0.75 * self.total) if self.total else 1
+        f = min(annealing, lr / self.peak)
         return f, self.total or min(max(1000, 10 * t), t / (1 - f) if f < 1 else np.inf)
 
     def step(self, grads):

@@ -1,24 +1,50 @@
 """Which way the weights move. A direction knows nothing of how its rate was found."""
 
-from typing import Protocol
-
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
-from adlr.batches import Batch, Buffers, Group
-from adlr.scalars import Flag, Scalar
+from adlr.tensors import rounding
+from adlr.tensors.buckets import CHUNK, GPU_CHUNK, Bucket, Buffers, Group
+from adlr.tensors.scalars import Flag, Scalar
 
 
-class Direction(Protocol):
-    step_size: float | None  # per unit of rate, at most; None if it follows the gradient's
+class Direction:
+    step_size: float | None = 1.0  # per unit of rate, at most; None if it follows the gradient's
+    step_size_is_known = True  # or else the rule must measure it
+    can_mask = True  # whether a step can be made void on the device, with no read by the host
+    takes_sparse = False
 
-    def buffers(self, param: Tensor, group: Group) -> Buffers:
-        """A parameter's state before its first step."""
+    def buffers(self, param: Tensor, group: Group, old: Buffers) -> Buffers:
+        """A parameter's state before its first step, of the same kind as any that it has."""
+        return {}
 
     def l2(self, group: Group) -> float:
         """The multiple of the weights that this direction adds to the gradient."""
+        return 0.0
 
     def momentum(self, group: Group) -> float:
         """How much of a gradient is left to act after each step."""
+        raise NotImplementedError
 
-    def update(self, batch: Batch, lr: Scalar, valid: Flag) -> None:
-        """Takes the step. It changes nothing if `valid` is a false tensor."""
+    def apply(self, moves: list[tuple[Bucket, Scalar]], valid: Flag) -> None:
+        """Moves each bucket at its rate. It changes nothing if `valid` is a false tensor."""
+        for bucket, lr in moves:
+            if not rounding.is_compensated(bucket):
+                self.update(bucket, lr, valid)
+                continue
+            for chunk in bucket.chunks(CHUNK if bucket.params[0].is_cpu else GPU_CHUNK):
+                self.update(chunk, lr, valid)
+                rounding.carry(chunk.local(chunk.params), rounding.targets(chunk))
+
+    def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
+        """Adds one bucket's step to its `rounding.targets`."""
+        raise NotImplementedError
+
+    def stand_still(self, buckets: list[Bucket], lr: Scalar) -> None:
+        """Is called in place of `apply` when no step is taken."""
+
+    def save(self, saved: StateDict) -> None:
+        """Adds to a saved state what is not among the buffers."""
+
+    def load(self, saved: StateDict) -> None:
+        """Takes from a saved state what is not among the buffers."""

@@ -5,41 +5,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adlr.batches import Batch, Buffers, Group
-from adlr.kernels import aligned, fused
-from adlr.scalars import Flag, Scalar
+from adlr.directions import Direction
+from adlr.tensors import rounding
+from adlr.tensors.buckets import Bucket, Buffers, Group
+from adlr.tensors.kernels import aligned, fused
+from adlr.tensors.scalars import Flag, Scalar, where
 
 
-class AdamW:
-    step_size: float | None = 1.0
-
-    def buffers(self, param: Tensor, group: Group) -> Buffers:
+class AdamW(Direction):
+    def buffers(self, param: Tensor, group: Group, old: Buffers) -> Buffers:
         # Squares of ordinary gradients underflow in float16; bfloat16 has float32's range.
         dtype = torch.float32 if param.dtype == torch.float16 else param.dtype
-        return {
-            "step": torch.zeros((), dtype=torch.float32, device=param.device),
-            "exp_avg": torch.zeros_like(param, dtype=dtype),
-            "exp_avg_sq": torch.zeros_like(param, dtype=dtype),
-        }
-
-    def l2(self, group: Group) -> float:
-        return 0.0
+        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad"))]
+        step = torch.zeros((), dtype=torch.float32, device=param.device)
+        return {"step": step, **{name: torch.zeros_like(param, dtype=dtype) for name in names}}
 
     def momentum(self, group: Group) -> float:
         return float(group["betas"][0])
 
-    def update(self, batch: Batch, lr: Scalar, valid: Flag) -> None:
-        group = batch.group
-        tensors = batch.local(batch.params), batch.local(batch.grads)
-        buffers = map(batch.buffers, ("exp_avg", "exp_avg_sq", "step"))
-        numbers = *group["betas"], group["eps"], group["weight_decay"]
-        _adamw(lr, valid, *tensors, *buffers, *map(float, numbers))
+    def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
+        group, decay = bucket.group, float(bucket.group["weight_decay"])
+        if rounding.is_compensated(bucket):  # the kernel does not see the weights then
+            rounding.decay(bucket, where(valid, lr, 0.0) * decay if decay else 0.0)
+            decay = 0.0
+        tensors = rounding.targets(bucket), bucket.local(bucket.grads)
+        buffers = map(bucket.buffers, ("exp_avg", "exp_avg_sq", "step"))
+        peaks = bucket.buffers("max_exp_avg_sq") if "max_exp_avg_sq" in bucket.states[0] else []
+        numbers = map(float, (*group["betas"], group["eps"]))
+        _adamw(lr, valid, *tensors, *buffers, peaks, *numbers, decay)
 
 
 @fused(
     "Tensor(a!)[] weights, Tensor[] grads, Tensor(b!)[] means, Tensor(c!)[] squares, "
-    "Tensor(d!)[] steps, float beta1, float beta2, float eps, float decay",
-    mutates=("weights", "means", "squares", "steps"),
+    "Tensor(d!)[] steps, Tensor(e!)[] peaks, float beta1, float beta2, float eps, float decay",
+    mutates=("weights", "means", "squares", "steps", "peaks"),
 )
 def _adamw(
     lr: Any,
@@ -49,6 +48,7 @@ def _adamw(
     means: list[Tensor],
     squares: list[Tensor],
     steps: list[Tensor],
+    peaks: list[Tensor],
     beta1: float,
     beta2: float,
     eps: float,
@@ -56,20 +56,21 @@ def _adamw(
 ) -> None:
     taken = torch.ones_like(steps[0]) if skip is None else 1 - skip
     torch._foreach_add_(steps, [taken] * len(steps))
-    for w, g, m, v, t in aligned(weights, grads, means, squares, steps):
+    others = [squares, steps, peaks] if peaks else [squares, steps]
+    for w, g, m, v, t, *peak in aligned(weights, grads, means, *others):
         torch._fused_adamw_(
             w,
             g,
             m,
             v,
-            [],
+            peak[0] if peak else [],
             t,
             lr=lr,
             beta1=beta1,
             beta2=beta2,
             eps=eps,
             weight_decay=decay,
-            amsgrad=False,
+            amsgrad=bool(peak),
             maximize=False,
             found_inf=skip,
         )

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from adlr.batches import Batch, Buffers, Group, wide, zeros
 from adlr.directions.adamw import AdamW
-from adlr.hardware import has_fast_bfloat16
-from adlr.kernels import add_scaled, blend, either, scale
-from adlr.matrices import is_hidden_by_shape, is_matrix
-from adlr.scalars import Flag, Scalar, where
-from adlr.shards import is_flat_shard, part_of, whole
+from adlr.tensors import rounding
+from adlr.tensors.buckets import Bucket, Buffers, Group, wide, zeros
+from adlr.tensors.hardware import has_fast_bfloat16
+from adlr.tensors.kernels import add_scaled, blend, either
+from adlr.tensors.matrices import is_hidden_by_shape, is_matrix, looks_stacked
+from adlr.tensors.scalars import Flag, Scalar, where
+from adlr.tensors.shards import is_flat_shard, part_of, whole
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
@@ -19,46 +20,55 @@ STACK = 2**16  # elements in a stack of equal matrices: larger ones are faster o
 SMALL = 2**12  # elements in a matrix up to which float32 is as fast as bfloat16
 
 
-def is_orthogonalised(param: Tensor, group: Group) -> bool:
-    if group["muon"] is None:
-        return is_hidden_by_shape(param)
-    return bool(group["muon"]) and is_matrix(param)
-
-
 class Muon(AdamW):
     step_size: float | None = RMS
 
-    def buffers(self, param: Tensor, group: Group) -> Buffers:
+    def __init__(self) -> None:
+        self.stacks: dict[Tensor, bool] = {}  # what a module shows; elsewhere shapes decide
+        self.left_out: set[Tensor] = set()  # by their names
+
+    def orthogonalises(self, param: Tensor, group: Group) -> bool:
+        if group.get("use_fallback"):  # timm's mark
+            return False
+        if group["muon"] is None:
+            return is_hidden_by_shape(param) and param not in self.left_out
+        return bool(group["muon"]) and is_matrix(param)
+
+    def buffers(self, param: Tensor, group: Group, old: Buffers) -> Buffers:
         if is_flat_shard(param):
             raise ValueError("FSDP1 flattens the matrices that Muon needs whole: use FSDP2")
-        if is_orthogonalised(param, group):
+        if "momentum_buffer" in old or ("exp_avg" not in old and self.orthogonalises(param, group)):
             return {"momentum_buffer": zeros(param)}
-        return super().buffers(param, group)
+        return super().buffers(param, group, old)
 
     def momentum(self, group: Group) -> float:
         return super().momentum(group) if group["muon"] is False else float(group["momentum"])
 
-    def update(self, batch: Batch, lr: Scalar, valid: Flag) -> None:
-        if "exp_avg" in batch.states[0]:
-            super().update(batch, lr, valid)
+    def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
+        if "exp_avg" in bucket.states[0]:
+            super().update(bucket, lr, valid)
             return
-        for alike in batch.split(lambda param, _: tuple(param.shape)):
+        for alike in bucket.split(lambda param, _: (*param.shape, self._is_stack(param))):
             for chunk in alike.chunks(STACK):
-                _update_alike(chunk, where(valid, lr, 0.0), valid)
+                _update_alike(chunk, self._is_stack(chunk.params[0]), where(valid, lr, 0.0), valid)
+
+    def _is_stack(self, param: Tensor) -> bool:
+        return param.ndim == 3 and self.stacks.get(param, looks_stacked(param))
 
 
-def _update_alike(batch: Batch, lr: Scalar, valid: Flag) -> None:
-    beta, first = batch.group["momentum"], batch.params[0]
-    momenta = [state["momentum_buffer"] for state in batch.states]
-    grads = either(valid, [grad.to(wide(grad.dtype)) for grad in batch.grads], momenta)
-    blend(batch.local(momenta), batch.local(grads), 1 - beta)
+def _update_alike(bucket: Bucket, stacked: bool, lr: Scalar, valid: Flag) -> None:
+    beta, first = bucket.group["momentum"], bucket.params[0]
+    momenta = [state["momentum_buffer"] for state in bucket.states]
+    grads = either(valid, [grad.to(wide(grad.dtype)) for grad in bucket.grads], momenta)
+    blend(bucket.local(momenta), bucket.local(grads), 1 - beta)
     dtype = _working_dtype(first)
-    ahead = [whole(g.lerp(m, beta).to(dtype)) for g, m in zip(grads, momenta, strict=True)]
-    matrices = (torch.stack(ahead) if len(ahead) > 1 else ahead[0][None]).flatten(2)
-    updates = [part_of(u.reshape(first.shape), first) for u in orthogonalise(matrices)]
-    weights = batch.local(batch.params)
-    scale(weights, 1 - lr * batch.group["weight_decay"])
-    add_scaled(weights, updates, -lr * RMS * max(matrices.shape[1:]) ** 0.5)
+    look_back = beta if bucket.group.get("nesterov", True) else 1.0
+    ahead = [whole(g.lerp(m, look_back).to(dtype)) for g, m in zip(grads, momenta, strict=True)]
+    joined = torch.stack(ahead) if len(ahead) > 1 else ahead[0][None]
+    matrices = joined.flatten(0, 1) if stacked else joined.flatten(2)
+    updates = [part_of(update, first) for update in orthogonalise(matrices).reshape(joined.shape)]
+    rounding.decay(bucket, lr * bucket.group["weight_decay"])
+    add_scaled(rounding.targets(bucket), updates, -lr * RMS * max(matrices.shape[1:]) ** 0.5)
 
 
 def _working_dtype(matrix: Tensor) -> torch.dtype:

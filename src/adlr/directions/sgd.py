@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adlr.batches import Batch, Buffers, Group, zeros
-from adlr.kernels import aligned, fused
-from adlr.scalars import Flag, Scalar
+from adlr.directions import Direction
+from adlr.tensors import rounding
+from adlr.tensors.buckets import Bucket, Buffers, Group, zeros
+from adlr.tensors.kernels import aligned, fused
+from adlr.tensors.scalars import Flag, Scalar
 
 
-class Sgd:
+class Sgd(Direction):
     step_size: float | None = None
 
-    def buffers(self, param: Tensor, group: Group) -> Buffers:
+    def buffers(self, param: Tensor, group: Group, old: Buffers) -> Buffers:
         # Never 16 bits wide: torch's fused CPU kernel gives wrong values for bfloat16.
         return {"momentum_buffer": zeros(param)}
 
@@ -23,17 +25,17 @@ class Sgd:
     def momentum(self, group: Group) -> float:
         return float(group["momentum"])
 
-    def update(self, batch: Batch, lr: Scalar, valid: Flag) -> None:
-        tensors = (
-            batch.local(batch.params),
-            batch.local(batch.grads),
-            batch.buffers("momentum_buffer"),
-        )
-        _sgd(lr, valid, *tensors, self.momentum(batch.group), self.l2(batch.group))
+    def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
+        group, grads, l2 = bucket.group, bucket.local(bucket.grads), self.l2(bucket.group)
+        if l2 and rounding.is_compensated(bucket):  # the kernel does not see the weights then
+            grads, l2 = bucket.gradients(l2), 0.0
+        tensors = rounding.targets(bucket), grads, bucket.buffers("momentum_buffer")
+        _sgd(lr, valid, *tensors, self.momentum(group), l2, bool(group.get("nesterov")))
 
 
 @fused(
-    "Tensor(a!)[] weights, Tensor[] grads, Tensor(b!)[] buffers, float momentum, float l2",
+    "Tensor(a!)[] weights, Tensor[] grads, Tensor(b!)[] buffers, float momentum, float l2, "
+    "bool nesterov",
     mutates=("weights", "buffers"),
 )
 def _sgd(
@@ -44,6 +46,7 @@ def _sgd(
     buffers: list[Tensor],
     momentum: float,
     l2: float,
+    nesterov: bool,
 ) -> None:
     for w, g, b in aligned(weights, grads, buffers):
         torch._fused_sgd_(
@@ -54,7 +57,7 @@ def _sgd(
             momentum=momentum,
             weight_decay=l2,
             dampening=0.0,
-            nesterov=False,
+            nesterov=nesterov,
             maximize=False,
             is_first_step=False,
             found_inf=skip,

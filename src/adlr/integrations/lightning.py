@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from adlr.base import RuleOptimizer
+from adlr.adaptive import RuleOptimizer
 from adlr.control import diagnostics
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import adlr
-from adlr.base import RuleOptimizer
+from adlr.adaptive import RuleOptimizer
 from adlr.lab import notation
 from adlr.lab.errors import InputError
 from adlr.lab.models.classifier import Classifier

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from adlr.hardware import has_fast_bfloat16
 from adlr.lab import data, display, own_task
 from adlr.lab.errors import InputError
 from adlr.lab.models import MODELS
@@ -15,6 +14,7 @@ from adlr.lab.models.classifier import mean_picture
 from adlr.lab.settings import Request, Setup
 from adlr.lab.task import Split, Task, fingerprint, hold_out
 from adlr.lab.train import best_device
+from adlr.tensors.hardware import has_fast_bfloat16
 
 LEAST_FOR_BFLOAT16 = 1024  # values in a picture; below it the casts cost more than they save
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adlr.matrices import hidden_matrices
+from adlr.tensors.matrices import hidden_matrices
 
 
 class MuonWithAdamW:

@@ -18,7 +18,7 @@ from adlr.lab.models.classifier import Classifier
 from adlr.lab.settings import Run
 from adlr.lab.store import CURVES, FORMAT, Curve, Result, require_format
 from adlr.lab.task import Split, Task
-from adlr.non_finite import NonFiniteGradientError
+from adlr.notices import NonFiniteGradientError
 
 LOG_POINTS = 100
 STUCK = (10, 0.05)  # skipped steps, and their part of all so far, that mark divergence

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch.distributed as dist
 from torch import Tensor
 
-from adlr.batches import Batch, Buffers
 from adlr.directions import Direction
-from adlr.scalars import Flag, Scalar
-from adlr.schedule import Clock
+from adlr.schedule import Clock, applied_rate
+from adlr.tensors.buckets import Bucket, Buffers
+from adlr.tensors.scalars import Flag, Scalar
 
 
 class Run(NamedTuple):
@@ -17,9 +17,16 @@ class Run(NamedTuple):
     clock: Clock
     length: Scalar  # in steps: `total_steps`, or a guess
     adapting: bool
-    step_size: float | None  # the direction's
+    min_lr: float
+    max_lr: float
+    # The direction's.
+    step_size: float | None
+    step_size_is_known: bool
     momentum: float
     l2: float
+
+    def applied(self, rate: Scalar) -> Scalar:
+        return applied_rate(rate, self.clock, self.min_lr, self.max_lr)
 
 
 class Rule(Protocol):
@@ -30,13 +37,21 @@ class Rule(Protocol):
     parts: ClassVar[tuple[str, ...]]  # the kinds of weights that each have a rate of their own
     State: ClassVar[Any]  # one part's named tuple of numbers, `rate` and `signal` among them
     sums: ClassVar[int]  # how many numbers `measure` returns
-    lags: ClassVar[bool]  # whether a step's gradient moves the rate only after that step
+    moves_after_step: ClassVar[
+        bool
+    ]  # whether a step's gradient moves the rate only after that step
+    starts_at_lr: ClassVar[bool]  # or else only ratios of `lr` matter
+    buffer_names: ClassVar[tuple[str, ...]]
+    sampled: ClassVar[tuple[str, ...]]  # those of them that may hold only some of the weights
 
     def start(self, first_lr: float) -> Any:
         """A part's state before it has any weights."""
 
-    def buffers(self, param: Tensor, large: bool) -> Buffers:
-        """What the rule keeps for one parameter of a small or a large model."""
+    def handed(self, rate: float) -> Any:
+        """A part's state that goes on at the rate of a run under another rule, or under none."""
+
+    def buffers(self, param: Tensor, weights: int) -> Buffers:
+        """What the rule keeps for one parameter of a model with this many weights."""
 
     def admit(
         self,
@@ -50,13 +65,13 @@ class Rule(Protocol):
     def due(self, step: Scalar) -> Flag:
         """Whether this step, counted from the last admission, is measured."""
 
-    def measure(self, batch: Batch, share: Scalar, direction: Direction) -> Tensor:
-        """Sums over a batch that moves at `share` of its part's rate. It changes nothing."""
+    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> Tensor:
+        """Sums over a bucket that moves at `share` of its part's rate. It changes nothing."""
 
     def advance(self, state: Any, sums: list[Scalar], run: Run) -> Any:
         """The state after a measurement, from the sums over the whole part."""
 
-    def remember(self, batch: Batch, state: Any, direction: Direction, valid: Flag) -> None:
+    def remember(self, bucket: Bucket, state: Any, direction: Direction, valid: Flag) -> None:
         """Updates the buffers, after `advance` and before the weights move."""
 
     def pace(self, state: Any, squared_gradient: Scalar, run: Run) -> Any:
@@ -73,6 +88,16 @@ class OneRate:
     """What a rule with one rate for all weights, and a measurement at every step, leaves out."""
 
     parts: ClassVar[tuple[str, ...]] = ("all",)
+    moves_after_step: ClassVar[bool] = True
+    starts_at_lr: ClassVar[bool] = True
+    sampled: ClassVar[tuple[str, ...]] = ()
+    State: ClassVar[Any]
+
+    def start(self, first_lr: float) -> Any:
+        return self.State(first_lr)
+
+    def handed(self, rate: float) -> Any:
+        return self.State(rate)
 
     def admit(
         self,

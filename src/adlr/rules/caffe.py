@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from adlr.batches import Batch, Buffers, zeros
 from adlr.directions import Direction
-from adlr.kernels import either
 from adlr.rules import OneRate, Run
-from adlr.scalars import Flag, Scalar, ratio, where
 from adlr.schedule import Clock
-from adlr.shards import is_flat_shard, process_groups
+from adlr.tensors.buckets import Bucket, Buffers, zeros
+from adlr.tensors.kernels import either
+from adlr.tensors.scalars import Flag, Scalar, ratio, where
+from adlr.tensors.shards import all_reduce, is_flat_shard, process_groups
 
 FIRST_STEP = 5
 GAMMAS = (1e-3, 1e-4)
@@ -37,23 +37,20 @@ class Caffe(OneRate):
     name: ClassVar[str] = "caffe"
     State: ClassVar[Any] = CaffeState
     sums: ClassVar[int] = 3
-    lags: ClassVar[bool] = True
+    buffer_names: ClassVar[tuple[str, ...]] = ("last_velocity",)
 
-    def start(self, first_lr: float) -> CaffeState:
-        return CaffeState(first_lr)
-
-    def buffers(self, param: Tensor, large: bool) -> Buffers:
+    def buffers(self, param: Tensor, weights: int) -> Buffers:
         if is_flat_shard(param):
             raise ValueError("FSDP1 merges the tensors that the caffe rule needs apart: use FSDP2")
         return {"last_velocity": zeros(param)}
 
-    def measure(self, batch: Batch, share: Scalar, direction: Direction) -> Tensor:
-        groups = process_groups(batch.params[0])
+    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> Tensor:
+        groups = process_groups(bucket.params[0])
         rows = []
         # Shards agree on their ranges in one message, so they go as one chunk.
-        for chunk in [batch] if groups else batch.chunks():
+        for chunk in [bucket] if groups else bucket.chunks():
             tensors = (
-                chunk.gradients(direction.l2(batch.group)),
+                chunk.gradients(direction.l2(bucket.group)),
                 chunk.buffers("momentum_buffer"),
                 chunk.buffers("last_velocity"),
             )
@@ -69,13 +66,17 @@ class Caffe(OneRate):
         rate = state.rate + where(run.clock.step >= FIRST_STEP, change, 0.0)
         return CaffeState(rate, ratio(newer, tensors))
 
-    def remember(self, batch: Batch, state: CaffeState, direction: Direction, valid: Flag) -> None:
-        for chunk in batch.chunks():
+    def remember(
+        self, bucket: Bucket, state: CaffeState, direction: Direction, valid: Flag
+    ) -> None:
+        for chunk in bucket.chunks():
             last = chunk.buffers("last_velocity")
             torch._foreach_copy_(last, either(valid, chunk.buffers("momentum_buffer"), last))
 
     def rate(self, state: CaffeState, clock: Clock) -> Scalar:
-        return where(state.rate > 0, state.rate, FALLBACK * clock.first_lr) * clock.warmth
+        return where(state.rate > 0, state.rate, FALLBACK * clock.first_lr) * (
+            clock.peak_lr / clock.first_lr
+        )
 
 
 def _rescale(triples: list[Tensor], groups: list[dist.ProcessGroup]) -> list[Tensor]:
@@ -92,7 +93,7 @@ def _rescale(triples: list[Tensor], groups: list[dist.ProcessGroup]) -> list[Ten
         ]
     )
     for group in groups:
-        dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
+        bounds = all_reduce(bounds, group, dist.ReduceOp.MAX)
     low, high = -bounds[:, 0, :, None], bounds[:, 1, :, None]
     varies = high > low
     bottom, top = -(varies & (low < 0)).to(low.dtype), (varies & (high > 0)).to(low.dtype)

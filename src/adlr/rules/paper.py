@@ -11,14 +11,14 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from adlr.batches import Batch, Buffers, zeros
 from adlr.checks import require_choice, require_range
 from adlr.directions import Direction
-from adlr.kernels import either
-from adlr.reductions import flatten
 from adlr.rules import OneRate, Run
-from adlr.scalars import Flag, Scalar, ratio, sqrt, where
 from adlr.schedule import Clock
+from adlr.tensors.buckets import Bucket, Buffers, zeros
+from adlr.tensors.kernels import either
+from adlr.tensors.reductions import flatten
+from adlr.tensors.scalars import Flag, Scalar, ratio, sqrt, where
 
 
 class PaperState(NamedTuple):
@@ -36,23 +36,20 @@ class Paper(OneRate):
     name: ClassVar[str] = "paper"
     State: ClassVar[Any] = PaperState
     sums: ClassVar[int] = 3
-    lags: ClassVar[bool] = True
+    buffer_names: ClassVar[tuple[str, ...]] = ("last_grad",)
 
     def __post_init__(self) -> None:
         for gamma in ("gamma1", "gamma2", "gamma3"):
             require_range(gamma, getattr(self, gamma))
         require_choice("product", self.product, ("cosine", "raw"))
 
-    def start(self, first_lr: float) -> PaperState:
-        return PaperState(first_lr)
-
-    def buffers(self, param: Tensor, large: bool) -> Buffers:
+    def buffers(self, param: Tensor, weights: int) -> Buffers:
         return {"last_grad": zeros(param)}
 
-    def measure(self, batch: Batch, share: Scalar, direction: Direction) -> Tensor:
+    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> Tensor:
         rows = []
-        for chunk in batch.chunks():
-            now = flatten(chunk.gradients(direction.l2(batch.group)))
+        for chunk in bucket.chunks():
+            now = flatten(chunk.gradients(direction.l2(bucket.group)))
             last = flatten(chunk.buffers("last_grad"))
             rows.append(torch.stack([now @ last, now @ now, last @ last]))
         return torch.stack(rows).sum(0)
@@ -63,11 +60,13 @@ class Paper(OneRate):
         rate = state.rate + self.gamma1 * signal + self.gamma2 * state.signal
         return PaperState(where(rate < 0, self.gamma3 * run.clock.first_lr, rate), signal)
 
-    def remember(self, batch: Batch, state: PaperState, direction: Direction, valid: Flag) -> None:
-        for chunk in batch.chunks():
+    def remember(
+        self, bucket: Bucket, state: PaperState, direction: Direction, valid: Flag
+    ) -> None:
+        for chunk in bucket.chunks():
             last = chunk.buffers("last_grad")
-            now = chunk.gradients(direction.l2(batch.group))
+            now = chunk.gradients(direction.l2(bucket.group))
             torch._foreach_copy_(last, either(valid, now, last))
 
     def rate(self, state: PaperState, clock: Clock) -> Scalar:
-        return state.rate * clock.warmth
+        return state.rate * (clock.peak_lr / clock.first_lr)

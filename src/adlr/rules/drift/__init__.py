@@ -11,17 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from adlr.batches import Batch, Buffers, zeros
 from adlr.directions import Direction
-from adlr.kernels import blend, either
-from adlr.reductions import flatten
 from adlr.rules import Run
 from adlr.rules.drift import steering, survey
+from adlr.rules.drift.sample import SAMPLED, sample_of, samples
 from adlr.rules.drift.steering import DriftState
-from adlr.sample import SAMPLED, samples, thin
-from adlr.scalars import Flag, Scalar, minimum, where
 from adlr.schedule import Clock
-from adlr.shards import from_every_rank, is_flat_shard
+from adlr.tensors.buckets import Bucket, Buffers, zeros
+from adlr.tensors.kernels import blend, either
+from adlr.tensors.reductions import flatten
+from adlr.tensors.scalars import Flag, Scalar, minimum, where
+from adlr.tensors.shards import from_every_rank, is_flat_shard
 
 SPARSEST = 17  # steps between measurements, in the end; a prime, so as not to beat with epochs
 THINNING = 25  # steps after which that interval grows by one
@@ -40,7 +40,10 @@ class Drift:
     parts: ClassVar[tuple[str, ...]] = survey.PARTS
     State: ClassVar[Any] = DriftState
     sums: ClassVar[int] = 5
-    lags: ClassVar[bool] = False
+    moves_after_step: ClassVar[bool] = False
+    starts_at_lr: ClassVar[bool] = False
+    buffer_names: ClassVar[tuple[str, ...]] = SAMPLED
+    sampled: ClassVar[tuple[str, ...]] = SAMPLED
 
     def __post_init__(self) -> None:
         if not (self.pretrained is None or isinstance(self.pretrained, bool)):
@@ -49,18 +52,20 @@ class Drift:
     def start(self, first_lr: float) -> DriftState:
         return DriftState()
 
-    def buffers(self, param: Tensor, large: bool) -> Buffers:
+    def handed(self, rate: float) -> DriftState:
+        return DriftState(rate, rate, peak_factor=1.0)
+
+    def buffers(self, param: Tensor, weights: int) -> Buffers:
         if is_flat_shard(param) and self.pretrained is None:
             raise ValueError(
                 "FSDP1 flattens the matrices that show whether a model is trained: "
                 "pass pretrained=True or pretrained=False, or use FSDP2"
             )
-        thinned = large and (param.ndim > 1 or is_flat_shard(param))
-        weights = thin(param) if thinned else param
+        sampled = sample_of(param, weights)
         return {
-            "anchor": zeros(weights).copy_(weights),
-            "measured_weight": zeros(weights).copy_(weights),
-            "measured_grad": zeros(weights),
+            "anchor": zeros(sampled).copy_(sampled),
+            "measured_weight": zeros(sampled).copy_(sampled),
+            "measured_grad": zeros(sampled),
         }
 
     def admit(
@@ -74,7 +79,7 @@ class Drift:
         everyone = from_every_rank(own, shard_group)
         parts = survey.sort(everyone, self.pretrained)
         gentle = not any(f.matrix and part == survey.FRESH for f, part in parts.items())
-        # A rate with no weights behind it comes from format 1.
+        # A rate with no weights behind it was handed over.
         old = 0.0 if any(state.weights for state in states) else states[0].rate
         states = [DriftState(peak_factor=1.0)] * len(states) if old else list(states)
         body = Counter(parts[facts] for facts in everyone).most_common(1)[0][0]
@@ -90,27 +95,29 @@ class Drift:
     def due(self, step: Scalar) -> Flag:
         return step % minimum(SPARSEST, 1 + step // THINNING) == 0
 
-    def measure(self, batch: Batch, share: Scalar, direction: Direction) -> Tensor:
+    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> Tensor:
         rows = []
-        for sample in samples(batch):
-            w, g = sample.flat(sample.batch.params), sample.flat(sample.batch.grads)
-            anchor, last_w, last_g = [flatten(sample.batch.buffers(name)) for name in SAMPLED]
+        for sample in samples(bucket):
+            w, g = flatten(sample.weights()), flatten(sample.gradients())
+            anchor, last_w, last_g = [flatten(sample.bucket.buffers(name)) for name in SAMPLED]
             behind, moved, turned = anchor - w, w - last_w, g - last_g
-            if l2 := direction.l2(batch.group):
+            if l2 := direction.l2(bucket.group):
                 g, turned = g.add(w, alpha=l2), turned.add_(moved, alpha=l2)
             count = w.new_full((), len(w))
             sums = g @ behind, turned @ moved, behind @ behind, moved @ moved, count
-            rows.append(torch.stack(sums) * sample.stride)
+            rows.append(torch.stack(sums) * sample.multiplicity)
         total = torch.stack(rows).sum(0)
         return torch.cat([total[:-1], total[-1:] * share**2])  # distances hold the share already
 
     def advance(self, state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         return steering.advance(state, sums, run)
 
-    def remember(self, batch: Batch, state: DriftState, direction: Direction, valid: Flag) -> None:
-        for sample in samples(batch):
-            anchors, last_weights, last_grads = map(sample.batch.buffers, SAMPLED)
-            weights, grads = sample.views(sample.batch.params), sample.views(sample.batch.grads)
+    def remember(
+        self, bucket: Bucket, state: DriftState, direction: Direction, valid: Flag
+    ) -> None:
+        for sample in samples(bucket):
+            anchors, last_weights, last_grads = map(sample.bucket.buffers, SAMPLED)
+            weights, grads = sample.weights(), sample.gradients()
             blend(anchors, weights, where(valid, state.pull, 0.0))
             torch._foreach_copy_(last_weights, either(valid, weights, last_weights))
             torch._foreach_copy_(last_grads, either(valid, grads, last_grads))
@@ -123,7 +130,7 @@ class Drift:
 
     def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
         signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"
-        if min(state.warmed, clock.warmth) < 1:
+        if state.warmed < 1:
             why = "it is warming up"
         elif state.relative_rate >= state.relative_ceiling:
             why = f"it is at its ceiling, and {signal}"

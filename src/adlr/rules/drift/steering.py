@@ -7,8 +7,19 @@ from typing import NamedTuple
 
 from adlr.rules import Run
 from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED, Extent
-from adlr.scalars import Scalar, clamp, exp, lerp, maximum, minimum, ratio, sqrt, where
 from adlr.schedule import Clock
+from adlr.tensors.scalars import (
+    Flag,
+    Scalar,
+    clamp,
+    exp,
+    lerp,
+    maximum,
+    minimum,
+    ratio,
+    sqrt,
+    where,
+)
 
 REACH = {  # the relative ceiling, times the span
     FRESH: 30.0,  # above it, wide transformers stall
@@ -24,6 +35,8 @@ WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its 
 HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
 SGD_LENGTH = 5.0  # of SGD's step on fresh weights, in sizes: above it, GANs collapse
+
+UNKNOWN_STEP_SIZE = 100.0  # more than any optimizer's, so that its first steps are harmless
 
 
 class DriftState(NamedTuple):
@@ -42,7 +55,7 @@ class DriftState(NamedTuple):
     fresh: Scalar = 0.0  # 1 or 0
     damped: Scalar = 0.0  # 1 or 0
     blank: Scalar = 0.0  # 1 or 0
-    # From format 1.
+    # From a run under format 1, or without adlr.
     handed_over: Scalar = 0.0  # its rate, until the next step has made that a relative one,
     inherited: Scalar = 0.0  # which then stays allowed
     # Since the part last gained weights.
@@ -58,6 +71,11 @@ class DriftState(NamedTuple):
     coherence: Scalar = 0.0  # the distance moved, over that which noise would give
     usual_gradient: Scalar = 0.0  # root mean squares, for SGD alone
     recent_gradient: Scalar = 0.0
+    # For an optimizer whose step size is not known.
+    step_size: Scalar = 0.0  # how far a unit of rate moves a weight, beside Adam's on noise
+    largest_step_size: Scalar = 0.0  # since the warm-up
+    usual_distance: Scalar = 0.0  # running means
+    usual_path: Scalar = 0.0
 
 
 def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -> DriftState:
@@ -94,11 +112,15 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     jitter = where(first, 0.0, lerp(state.jitter, bend / spent, pull))
     signal = where(jitter > 0, ratio(agreement, jitter), where(agreement < 0, -1.0, 1.0))
 
-    speed = where(first, 1.0, minimum(1.0, ratio(sqrt(ratio(moved, count)), state.path)))
+    distance = sqrt(ratio(moved, count))
+    speed = where(first, 1.0, minimum(1.0, ratio(distance, state.path)))
     speed_of_noise = sqrt(steps - 2 * beta * spent / (1 - beta**2)) / steps
     coherence = lerp(state.coherence, speed / speed_of_noise, pull)
     # While fresh weights give nonsense, steps all point one way, and can flatten a body for good.
     damping = maximum(1.0, state.damped * coherence)
+    if not run.step_size_is_known:  # a measured step size holds the coherence already
+        seen = (state.measured_at > 0) & (state.path > 0) & (count > 0)
+        state, damping = _gauge(state, distance / speed_of_noise, steps, pull, seen), 1.0
     leeway = (1 + state.fresh * age / HORIZON) / damping
     if run.step_size is None:  # SGD can spend a whole step on one direction, so it has a length
         fresh_reach = minimum(state.reach, SGD_LENGTH / sqrt(maximum(1.0, state.weights)))
@@ -107,7 +129,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     reach = where(state.fresh > 0, fresh_reach, state.reach)
     ceiling = maximum(minimum(TOP, reach * leeway), state.inherited)
 
-    gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * minimum(1.0, run.clock.warmth)
+    gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * run.clock.warm_up
     error = where(first, 0.0, clamp(-1.0, signal - state.target, 1.0))
     current = where(first & (state.fresh > 0), minimum(START, reach), state.relative_rate)
     floor = maximum(state.relative_floor, FLOOR * current)
@@ -129,8 +151,30 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     )
 
 
+def _gauge(
+    state: DriftState, distance: Scalar, steps: Scalar, pull: Scalar, seen: Flag
+) -> DriftState:
+    """Reads an optimizer's step size off the distance that the weights went."""
+    pull = where(seen, pull, 0.0)
+    usual_distance = lerp(state.usual_distance, distance, pull)
+    usual_path = lerp(state.usual_path, state.path, pull)
+    usual = ratio(usual_distance, usual_path)
+    largest = where(state.warmed < 1, 0.0, maximum(state.largest_step_size, usual))
+    # It rises at once. It falls by steps, since some optimizers hardly move at first, and only
+    # so far, or else vanishing gradients would raise the rate without end.
+    lowest = maximum(state.step_size * FLOOR**steps, FLOOR**2 * largest)
+    step_size = maximum(maximum(usual, ratio(distance, state.path)), lowest)
+    return state._replace(
+        step_size=where(seen, step_size, state.step_size),
+        largest_step_size=largest,
+        usual_distance=usual_distance,
+        usual_path=usual_path,
+    )
+
+
 def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
-    age, warmed = state.age + 1, minimum(1.0, state.warmed + 1 / _warm_up(run))
+    age, warmed = state.age + 1, minimum(run.clock.warm_up, state.warmed + 1 / _warm_up(run))
+    step_size, handed_over = state.step_size, state.handed_over
     size, usual, recent = state.size, state.usual_gradient, state.recent_gradient
     unit, decay = size, _decay(state, run)
     if run.step_size is None:
@@ -141,11 +185,18 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
         usual = where(state.handed_over > 0, now, usual)
         recent = lerp(recent, now, 1 - run.momentum)
         unit = (1 - run.momentum) * ratio(size, maximum(usual, recent))
-    warmth = minimum(warmed, run.clock.warmth)
-    inherited = ratio(state.handed_over, unit * warmth)
+    elif not run.step_size_is_known:
+        guess = UNKNOWN_STEP_SIZE * maximum(1.0, sqrt(ratio(squared_gradient, state.weights)))
+        step_size = where(step_size > 0, step_size, guess)
+        unit, handed_over = size / step_size, 0.0
+    inherited = ratio(handed_over, unit * warmed)
     relative = where(inherited > 0, inherited, state.relative_rate)
+    rate, allowed = relative * warmed * unit, relative * warmed * size * decay
+    if not run.step_size_is_known:
+        allowed = run.applied(rate * catch_up(state, run.clock))
     paced = state._replace(
-        rate=relative * warmth * unit,
+        rate=rate,
+        step_size=step_size,
         ceiling=maximum(relative, state.relative_ceiling) * unit,
         relative_rate=relative,
         relative_floor=where(inherited > 0, FLOOR * inherited, state.relative_floor),
@@ -153,7 +204,7 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
         handed_over=0.0,
         inherited=maximum(state.inherited, inherited),
         age=age,
-        path=state.path + relative * warmth * size * decay,
+        path=state.path + allowed,
         warmed=warmed,
         exempt=where(warmed < 1, state.exempt, 0.0),
         usual_gradient=usual,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from adlr.matrices import is_matrix
-from adlr.shards import whole
+from adlr.tensors.matrices import is_matrix, looks_stacked
+from adlr.tensors.shards import whole
 
 PARTS = ("fresh", "trained", "adapters")
 FRESH, TRAINED, ADAPTERS = range(3)
@@ -24,7 +24,8 @@ BLANK = 0.1  # of that: weights this small say nothing of how far they must go
 class Facts(NamedTuple):
     """What is known of one parameter. Ranks exchange these, and never the weights."""
 
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of one matrix, if it is a stack of them
+    weights: int
     matrix: bool
     log_sum: float  # over the nonzero weights of its corner,
     nonzero: int  # which are this many
@@ -47,6 +48,8 @@ class Extent(NamedTuple):
 
 def examine(param: Tensor, part: int | None) -> Facts:
     corner = whole(param.detach())
+    corner = corner[0] if looks_stacked(param) else corner
+    shape = tuple(corner.shape)
     if matrix := is_matrix(param):
         corner = corner.flatten(1)
         corner = (corner.T if len(corner) > corner.shape[1] else corner)[: CORNER[0], : CORNER[1]]
@@ -56,7 +59,7 @@ def examine(param: Tensor, part: int | None) -> Facts:
     logs = corner[corner != 0].abs().to(torch.promote_types(corner.dtype, torch.float32)).log()
     logs = logs.nan_to_num(0.0, 0.0)
     structured = matrix and part is None and structure(corner) > SIGNIFICANT
-    return Facts(tuple(param.shape), matrix, float(logs.sum()), len(logs), structured, part)
+    return Facts(shape, param.numel(), matrix, float(logs.sum()), len(logs), structured, part)
 
 
 def structure(matrix: Tensor) -> float:
@@ -119,12 +122,12 @@ def _adapter_ranks(matrices: list[Facts]) -> set[int]:
 
 
 def extent(members: list[Facts], part: int) -> Extent:
-    weights = sum(math.prod(facts.shape) for facts in members)
+    weights = sum(facts.weights for facts in members)
     matrices = [facts for facts in members if facts.matrix]
     if not matrices:  # vectors alone, or FSDP1's shards: together they count as a square matrix
         side = max(1, math.isqrt(weights))
         logs, nonzero = sum(f.log_sum for f in members), sum(f.nonzero for f in members)
-        matrices = [Facts((side, side), True, logs, nonzero, False, part)]
+        matrices = [Facts((side, side), weights, True, logs, nonzero, False, part)]
     sizes, defaults = [], []
     for facts in matrices:
         size = math.exp(facts.log_sum / facts.nonzero) if facts.nonzero else 0.0

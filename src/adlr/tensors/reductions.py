@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from adlr.batches import Batch, wide
+from adlr.tensors.buckets import Bucket, wide
 
 THREADED = 2**16  # elements from which a norm is worth sharing among threads
 
@@ -16,9 +16,14 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
     return (torch.cat(rows) if len(rows) > 1 else rows[0]).to(wide(rows[0].dtype))
 
 
-def squared_gradient(batch: Batch) -> Tensor:
+def entries(tensor: Tensor) -> Tensor:
+    """A sparse tensor's values, or a dense tensor itself."""
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def squared_gradient(bucket: Bucket) -> Tensor:
     """The squared norm, as one element. It is not finite if any gradient is not."""
-    grads = batch.local(batch.grads)
+    grads = [entries(grad) for grad in bucket.local(bucket.grads)]
     dtype = torch.float32 if grads[0].dtype == torch.float16 else None  # float16 would overflow
     if grads[0].is_cpu and not dtype:
         grads = [_row_norms(grad) if grad.numel() > THREADED else grad for grad in grads]

@@ -7,22 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adlr.batches import CHUNK
-from adlr.scalars import Flag, Scalar
+from adlr.tensors.buckets import CHUNK
+from adlr.tensors.scalars import Flag, Scalar
 
 Kernel = Callable[..., None]
 
 
-def fused(arguments: str, mutates: Sequence[str]) -> Callable[[Kernel], Kernel]:
-    """Makes `kernel(lr, skip, ...)` callable as `(lr, valid, ...)`, also in `torch.compile`.
-
-    torch's fused kernels cannot be traced, so the compiler gets them as opaque operators.
-    """
+def opaque(arguments: str, mutates: Sequence[str]) -> Callable[[Kernel], Kernel]:
+    """Has `torch.compile` call a kernel as it is, without tracing it."""
 
     def decorate(kernel: Kernel) -> Kernel:
-        schema = f"(Tensor lr, Tensor skip, {arguments}) -> ()"
-        name = f"adlr::{kernel.__name__.lstrip('_')}"
+        name, schema = f"adlr::{kernel.__name__.lstrip('_')}", f"({arguments}) -> ()"
         operator = torch.library.custom_op(name, kernel, mutates_args=mutates, schema=schema)
+
+        @wraps(kernel)
+        def call(*given: Any) -> None:
+            run: Kernel = operator if torch.compiler.is_compiling() else kernel
+            run(*given)
+
+        return call
+
+    return decorate
+
+
+def fused(arguments: str, mutates: Sequence[str]) -> Callable[[Kernel], Kernel]:
+    """Makes `kernel(lr, skip, ...)` callable as `(lr, valid, ...)`, also in `torch.compile`."""
+
+    def decorate(kernel: Kernel) -> Kernel:
+        untraced = opaque(f"Tensor lr, Tensor skip, {arguments}", mutates)(kernel)
 
         @wraps(kernel)
         def call(lr: Scalar, valid: Flag, weights: list[Tensor], *rest: Any) -> None:
@@ -31,9 +43,7 @@ def fused(arguments: str, mutates: Sequence[str]) -> Callable[[Kernel], Kernel]:
             device = weights[0].device
             dtype = torch.float32 if device.type == "cuda" else torch.float64
             rate = torch.as_tensor(lr, dtype=dtype, device=device)
-            skip = (~valid).to(device, torch.float32)
-            run: Kernel = operator if torch.compiler.is_compiling() else kernel
-            return run(rate, skip, weights, *rest)
+            return untraced(rate, (~valid).to(device, torch.float32), weights, *rest)
 
         return call
 
@@ -49,6 +59,10 @@ def aligned(
     Such a weight is updated through a copy, which is written back when the caller comes for more.
     """
     columns = weights, grads, buffers, *others
+    sizes = [weight.numel() for weight in weights]
+    for column in (buffers, *[other for other in others if other[0].ndim]):
+        if [buffer.numel() for buffer in column] != sizes:
+            raise ValueError("the optimizer's state was replaced by tensors of other sizes")
     misfits = [
         index
         for index, (w, g, b) in enumerate(zip(weights, grads, buffers, strict=True))

@@ -1,13 +1,27 @@
 """Weights that are spread over processes: DTensor (FSDP2), FSDP1 and ZeRO."""
 
 import math
-from typing import Any, TypeVar, cast
+import traceback
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 Item = TypeVar("Item")
+
+ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+DEEPSPEED = tuple(
+    f"deepspeed.runtime.{name}" for name in ("zero.", "bf16_optimizer", "fp16.fused_optimizer")
+)
+
+
+class Term(NamedTuple):
+    """Sums over tensors that are split as a parameter is, and their place in a vector."""
+
+    param: Tensor | None
+    offset: int
+    sums: Tensor
 
 
 def placement(tensor: Any) -> tuple[Any, Any] | None:
@@ -20,7 +34,9 @@ def local(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    return cast(Tensor, tensor.full_tensor() if placement(tensor) else tensor)
+    if placement(tensor):  # an offloaded shard is not on the device that its mesh sends from
+        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor().to(tensor.device)
+    return cast(Tensor, tensor)
 
 
 def part_of(full: Tensor, like: Tensor) -> Tensor:
@@ -29,12 +45,30 @@ def part_of(full: Tensor, like: Tensor) -> Tensor:
         return full
     from torch.distributed.tensor import distribute_tensor
 
-    return local(distribute_tensor(full, *where, src_data_rank=None))
+    return local(distribute_tensor(full, *where, src_data_rank=None)).to(full.device)
 
 
 def is_flat_shard(param: Tensor) -> bool:
     """Whether FSDP1 has cut this parameter up, leaving no trace of its shape or its group."""
     return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+
+
+def partitioning_group() -> dist.ProcessGroup | None:
+    """The group of the ZeRO optimizer that is calling, if one is.
+
+    ZeRO and DeepSpeed hand each rank some of the weights and leave no mark on them, so only the
+    call stack shows it.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__", "")
+        if module == ZERO:
+            return cast(dist.ProcessGroup, frame.f_locals["self"].process_group)
+        if module.startswith(DEEPSPEED):
+            raise ValueError(
+                "DeepSpeed flattens the weights and splits them over the ranks, so adlr can find "
+                "no safe rate for them: use FSDP2, or torch's ZeroRedundancyOptimizer"
+            )
+    return None
 
 
 def process_groups(param: Tensor | None) -> list[dist.ProcessGroup]:
@@ -46,28 +80,34 @@ def process_groups(param: Tensor | None) -> list[dist.ProcessGroup]:
 
 
 def total(
-    terms: list[tuple[Tensor | None, int, Tensor]],
+    terms: list[Term],
     length: int,
     device: torch.device,
     explicit: dist.ProcessGroup | None,
 ) -> Tensor:
     """Adds up terms over all ranks, into one vector of this length.
 
-    A term is a parameter, an offset, and sums over tensors that are split as that parameter is.
     Under DDP nothing is split and nothing is sent: the ranks hold the same sums already.
     """
     splits = [[explicit] if explicit else process_groups(param) for param, _, _ in terms]
     groups = [explicit] if explicit else list({group: None for own in splits for group in own})
-    if len(terms) == 1 and not groups and len(terms[0][2]) == length:
-        return terms[0][2]
+    if len(terms) == 1 and not groups and len(terms[0].sums) == length:
+        return terms[0].sums
     dtype = torch.float32 if device.type == "mps" else torch.float64
     result = torch.zeros(length, dtype=dtype, device=device)
     for own, (_, offset, sums) in zip(splits, terms, strict=True):
         copies = math.prod([group.size() for group in groups if group not in own])
         result[offset : offset + len(sums)].add_(sums.to(device), alpha=1 / copies)
     for group in groups:
-        dist.all_reduce(result, group=group)
+        result = all_reduce(result, group)
     return result
+
+
+def all_reduce(tensor: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    """Also for a tensor on the CPU, as offloading gives, in a group that sends only from GPUs."""
+    sent = tensor.cuda() if tensor.is_cpu and dist.get_backend(group) == "nccl" else tensor
+    dist.all_reduce(sent, op, group)
+    return sent.to(tensor.device)
 
 
 def from_every_rank(items: list[Item], group: dist.ProcessGroup | None) -> list[Item]:

@@ -1,0 +1,142 @@
+"""Any `torch.optim.Optimizer` as a direction. It shares its groups and its state with ours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW
+from torch.optim.optimizer import Optimizer, StateDict
+
+from adlr.directions import Direction
+from adlr.tensors.buckets import Bucket, Group, members
+from adlr.tensors.rounding import ROUNDING_ERROR
+from adlr.tensors.scalars import Flag, Scalar
+
+KNOWN_STEP_SIZES: dict[type, float | None] = {AdamW: 1.0, Adam: 1.0, SGD: None}
+
+
+class Wrapped(Direction):
+    can_mask = False
+    takes_sparse = True
+
+    def __init__(self, inner: Optimizer) -> None:
+        self.inner = inner
+        self.foreign_names: tuple[str, ...] = ()  # the keys of the state that are not its own
+        self.step_size = KNOWN_STEP_SIZES.get(type(inner), 1.0)
+        self.step_size_is_known = type(inner) in KNOWN_STEP_SIZES
+        for param, state in inner.state.items():
+            state.update(_widened(state, param) if _is_narrow(param) else {})
+
+    def l2(self, group: Group) -> float:
+        coupled = self.step_size_is_known and not group.get("decoupled_weight_decay")
+        return float(group["weight_decay"]) if coupled else 0.0
+
+    def momentum(self, group: Group) -> float:
+        given = group.get("momentum"), (group.get("betas") or [None])[0], group.get("beta1")
+        return float(next((beta for beta in given if beta and beta < 1), 0.0))
+
+    def apply(self, moves: list[tuple[Bucket, Scalar]], valid: Flag) -> None:
+        """One step of the inner optimizer for each part, since a group may hold several."""
+        groups = self.inner.param_groups
+        before = [dict(group) for group in groups]
+        for part in sorted({bucket.part for bucket, _ in moves}):
+            for group, settings in zip(groups, before, strict=True):
+                group.clear()  # some count their steps in the group
+                group.update(settings)
+            self._step([(bucket, lr) for bucket, lr in moves if bucket.part == part])
+
+    def stand_still(self, buckets: list[Bucket], lr: Scalar) -> None:
+        """Distributed checkpoints take a step of nothing, to see the state that it creates."""
+        if lr == 0 and not any(grad.any() for bucket in buckets for grad in bucket.grads):
+            self._step([(bucket, 0.0) for bucket in buckets])
+
+    def _step(self, moves: list[tuple[Bucket, Scalar]]) -> None:
+        groups = self.inner.param_groups
+        rates = {bucket.group_index: float(lr) for bucket, lr in moves}
+        params = [param for bucket, _ in moves for param in bucket.params]
+        users = [(group["params"], group["lr"]) for group in groups]
+        with self._in_float32(params) as shown, self._own_state_only():
+            try:
+                for index, (group, (own, lr)) in enumerate(zip(groups, users, strict=True)):
+                    group["params"] = [shown[param] for param in own if param in shown]
+                    rate = rates.get(index, 0.0)
+                    group["lr"] = torch.full_like(lr, rate) if isinstance(lr, Tensor) else rate
+                self.inner.step()
+            finally:
+                for group, (own, lr) in zip(groups, users, strict=True):
+                    group["params"], group["lr"] = own, lr
+
+    @contextmanager
+    def _in_float32(self, params: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
+        """Each parameter, or for one of 16 bits a float32 stand-in, to which no step is lost."""
+        states, stand_ins = self.inner.state, {}
+        for param in filter(_is_narrow, params):
+            wide = stand_ins[param] = param.float().add_(states[param][ROUNDING_ERROR])
+            wide.requires_grad_().grad = param.grad.float()  # type: ignore[union-attr]
+            states[wide] = states.pop(param)
+        try:
+            yield {param: stand_ins.get(param, param) for param in params}
+        finally:
+            for param, wide in stand_ins.items():
+                states[param] = states.pop(wide)
+                param.copy_(wide)
+                states[param][ROUNDING_ERROR].copy_(wide - param)
+
+    @contextmanager
+    def _own_state_only(self) -> Iterator[None]:
+        """An optimizer takes an empty state as the sign that a parameter is new to it."""
+        states = self.inner.state
+        hidden = {
+            param: {name: state.pop(name) for name in self.foreign_names if name in state}
+            for param, state in states.items()
+            if isinstance(param, Tensor)
+        }
+        try:
+            yield
+        finally:
+            for param, ours in hidden.items():
+                if taken := states[param].keys() & ours.keys():
+                    raise ValueError(f"adlr and the wrapped optimizer both keep a {min(taken)!r}")
+                states[param].update(ours)
+
+    def save(self, saved: StateDict) -> None:
+        theirs = self.inner.state_dict()
+        for key, state in theirs.pop("state", {}).items():
+            both = saved["state"].get(key, {})
+            ours = {name: both[name] for name in self.foreign_names if name in both}
+            saved["state"][key] = {**state, **ours} if ours else state
+        saved.update(theirs)
+
+    def load(self, saved: StateDict) -> None:
+        states = {key: self._theirs(state) for key, state in saved["state"].items()}
+        self.inner.load_state_dict({**saved, "state": {k: v for k, v in states.items() if v}})
+        keys, params = members(saved["param_groups"]), members(self.inner.param_groups)
+        for (key, _), (param, _) in zip(keys, params, strict=True):
+            if _is_narrow(param) and states.get(key):  # torch has cast it to the weights' dtype
+                loaded = self.inner.state[param]
+                loaded.update(
+                    _widened({k: v for k, v in states[key].items() if k in loaded}, param)
+                )
+
+    def _theirs(self, state: Any) -> Any:
+        if not isinstance(state, dict):
+            return state
+        return {name: value for name, value in state.items() if name not in self.foreign_names}
+
+
+def _is_narrow(param: Any) -> bool:
+    return isinstance(param, Tensor) and param.element_size() == 2
+
+
+def _widened(value: Any, param: Tensor) -> Any:
+    """State for a float32 stand-in of this parameter."""
+    if isinstance(value, dict):
+        return {name: _widened(item, param) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_widened(item, param) for item in value]
+    if isinstance(value, Tensor) and value.ndim:
+        narrow = value.dtype == param.dtype
+        return value.to(param.device, torch.float32 if narrow else value.dtype)
+    return value

@@ -1,0 +1,1 @@
+"""What an optimizer keeps, and how it is saved and loaded."""

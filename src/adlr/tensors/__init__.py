@@ -1,0 +1,1 @@
+"""Plumbing for lists of tensors, on any device and however they are sharded."""

@@ -1,0 +1,35 @@
+"""What a device does quickly, and what a step may do on it."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Elsewhere bfloat16 is emulated, and many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).major >= 8
+    return device.type == "cpu" and _cpu_has_bfloat16()
+
+
+def _cpu_has_bfloat16() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def can_read(device: torch.device) -> bool:
+    """Whether a value can come to the host without holding anything up."""
+    return device.type != "cuda" and not torch.compiler.is_compiling()
+
+
+def is_recorded(device: torch.device) -> bool:
+    """Whether this step is being compiled or captured, to be replayed without Python."""
+    return torch.compiler.is_compiling() or (
+        device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    )
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Under autocast, the products of a step would lose precision or overflow."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
