@@ -82,7 +82,9 @@ class RuleOptimizer(Optimizer):
         """Returns False, having changed nothing, if any rank has parameters to admit first."""
         keeper, groups = self._keeper, self.param_groups
         rule, direction = keeper.rule, keeper.direction
-        buckets = gather(groups, self.state, keeper.signatures, direction.takes_sparse)
+        buckets = gather(
+            groups, self.state, keeper.signatures, keeper.parts, direction.takes_sparse
+        )
         if not (buckets or keeper.shard_group):  # a rank with no gradient must still join the rest
             return buckets is not None
 

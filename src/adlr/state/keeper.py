@@ -38,6 +38,7 @@ class Keeper:
         self.name, self.rule, self.direction, self.options = name, rule, direction, options
         self.shard_group: dist.ProcessGroup | None = options.get("shard_group")
         self.signatures: dict[Tensor, Signature] = {}  # of the parameters whose state fits them
+        self.parts: dict[Tensor, int] = {}  # as in their state, which a GPU may hold
         self._given_to_rule = {k: v for k, v in asdict(rule).items() if isinstance(v, bool)}
         self._admission_due = True
         self._sort_anew = False
@@ -68,7 +69,7 @@ class Keeper:
         self._shared.update(shared)
         for group in groups:
             note_first_lr(group)
-        self.signatures, self._admission_due = {}, True
+        self.signatures, self.parts, self._admission_due = {}, {}, True
 
     def prepare(self, optimizer: Optimizer) -> SharedState:
         """Called before each step."""
@@ -148,7 +149,8 @@ class Keeper:
         self, optimizer: Optimizer, training: dict[Tensor, Group], shared: SharedState
     ) -> None:
         rule, shard_group, states = self.rule, self.shard_group, optimizer.state
-        known = {param: states[param].get(PART) for param in training}
+        known = {w: int(states[w][PART]) if PART in states[w] else None for w in training}
+        self.parts = {param: part for param, part in known.items() if part is not None}
         if not any(shards.from_every_rank([None in known.values()], shard_group)):
             return
         clock = load(shared, "clock", rule)
@@ -159,7 +161,7 @@ class Keeper:
         parts, after = rule.admit(known, before, shared["adapt"], shard_group)
         own = []
         for (param, group), part in zip(training.items(), parts, strict=True):
-            states[param][PART] = part
+            self.parts[param], states[param][PART] = part, torch.tensor(part)
             own.append((part, is_matrix(param), float(announced_lr(group))))
         everyone = shards.from_every_rank(own, shard_group)
         several = len({part for part, _, _ in everyone}) > 1
@@ -182,6 +184,7 @@ class Keeper:
         for param in self.signatures.keys() - present:
             optimizer.state.pop(param, None)
             del self.signatures[param]
+            self.parts.pop(param, None)
 
     def finish_saving(self, optimizer: Optimizer, saved: StateDict) -> None:
         shared = self.shared(optimizer.param_groups)
@@ -236,7 +239,7 @@ class Keeper:
         for param, key, group in _saved_members(optimizer, saved):
             if not (old := saved["state"].get(key)):
                 continue
-            state = copies[param] = {PART: old[PART]} if PART in old else {}
+            state = copies[param] = {PART: torch.tensor(int(old[PART]))} if PART in old else {}
             for buffers in self._new_buffers(param, group, old, shared):
                 if _fits(old, buffers):
                     state.update(_filled(buffers, old))

@@ -9,10 +9,10 @@ from torch import Tensor
 from adlr.tensors.shards import local, placement
 
 Group: TypeAlias = dict[str, Any]
-Buffers: TypeAlias = dict[str, Any]  # tensors, and under "part" the index of the rate that it takes
+Buffers: TypeAlias = dict[str, Any]
 Signature: TypeAlias = tuple[torch.Size, torch.dtype, torch.device]
 
-PART = "part"
+PART = "part"  # the key of the index of the rate that a parameter takes
 CHUNK = 2**18  # elements in a temporary, unless one tensor alone is larger
 GPU_CHUNK = 2**25  # the same where launches cost more than misses of the cache
 
@@ -22,13 +22,10 @@ class Bucket(NamedTuple):
 
     group: Group
     group_index: int
+    part: int
     params: list[Tensor]
     grads: list[Tensor]
     states: list[Buffers]
-
-    @property
-    def part(self) -> int:
-        return int(self.states[0][PART])
 
     def buffers(self, name: str) -> list[Tensor]:
         return self.local([state[name] for state in self.states])
@@ -60,10 +57,11 @@ class Bucket(NamedTuple):
         return list(torch._foreach_add(grads, self.local(self.params), alpha=l2)) if l2 else grads
 
     def _select(self, indices: Sequence[int]) -> "Bucket":
-        params, grads, states = self[2:]
+        params, grads, states = self[3:]
         return Bucket(
             self.group,
             self.group_index,
+            self.part,
             [params[i] for i in indices],
             [grads[i] for i in indices],
             [states[i] for i in indices],
@@ -74,6 +72,7 @@ def gather(
     groups: list[Group],
     states: dict[Tensor, Buffers],
     signatures: dict[Tensor, Signature],
+    parts: dict[Tensor, int],
     takes_sparse: bool,
 ) -> list[Bucket] | None:
     """The parameters that have gradients, or None if one has no state that is known to fit it."""
@@ -89,9 +88,8 @@ def gather(
                     "or wrap one that does in adlr.Adaptive"
                 )
             shape, dtype, device = now = signature(param)
-            if PART not in (state := states.get(param, {})) or not (
-                traced or signatures.get(param) == now
-            ):
+            state, part = states.get(param, {}), parts.get(param)
+            if part is None or PART not in state or not (traced or signatures[param] == now):
                 return None
             if grad.shape != shape:
                 raise ValueError(
@@ -100,9 +98,9 @@ def gather(
                 )
             if (where := placement(param)) and placement(grad) != where:
                 grad = grad.redistribute(*where)  # such as a sum that is still pending
-            kind = index, device, dtype, where, state[PART], *state
+            kind = index, device, dtype, where, part, *state
             if (bucket := buckets.get(kind)) is None:
-                bucket = buckets[kind] = Bucket(group, index, [], [], [])
+                bucket = buckets[kind] = Bucket(group, index, part, [], [], [])
             bucket.params.append(param)
             bucket.grads.append(-grad if group.get("maximize") else grad)
             bucket.states.append(state)
