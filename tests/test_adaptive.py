@@ -91,6 +91,14 @@ def test_no_step_goes_far_past_the_ceiling_of_trained_weights(name):
         assert (weight - before).square().mean().sqrt() < adlr.diagnostics(reference)["ceiling"]
 
 
+def test_weight_decay_does_not_erase_weights_whose_rate_is_in_small_units():
+    model = network()
+    inner = Scaled(model.parameters(), 1e-4)
+    inner.param_groups[0]["weight_decay"] = 0.1
+    rates = train(model, adlr.Adaptive(inner, total_steps=100), 100)
+    assert max(rates) * 0.1 == pytest.approx(1 / 25)
+
+
 def test_a_bound_that_binds_does_not_mislead_it_afterwards():
     model = network()
     bounded = adlr.Adaptive(optim.Adamax(model.parameters()), max_lr=1e-5)

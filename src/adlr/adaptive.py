@@ -119,7 +119,7 @@ class RuleOptimizer(Optimizer):
         if not recorded:
             shared["host_step"] += 1
 
-        run = run_of(shared, clock, direction, groups[0])
+        run = run_of(shared, clock, direction, groups)
         rates = {}
         for part, old in states.items():
             own = [member.bucket for member in members if member.part == part]

@@ -24,6 +24,7 @@ class Run(NamedTuple):
     step_size_is_known: bool
     momentum: float
     l2: float
+    weight_decay: float  # the largest of any group, whether L2 or decoupled
 
     def applied(self, rate: Scalar) -> Scalar:
         return applied_rate(rate, self.clock, self.min_lr, self.max_lr)

@@ -83,7 +83,7 @@ def active_parts(shared: SharedState, rule: Rule) -> list[str]:
     return [name for name in rule.parts if shared["tensors"][name]]
 
 
-def run_of(shared: SharedState, clock: Clock, direction: Direction, group: Group) -> Run:
+def run_of(shared: SharedState, clock: Clock, direction: Direction, groups: list[Group]) -> Run:
     return Run(
         clock,
         run_length(clock, shared["total_steps"]),
@@ -92,8 +92,9 @@ def run_of(shared: SharedState, clock: Clock, direction: Direction, group: Group
         shared["max_lr"],
         direction.step_size,
         direction.step_size_is_known,
-        direction.momentum(group),
-        direction.l2(group),
+        direction.momentum(groups[0]),
+        direction.l2(groups[0]),
+        max([float(group.get("weight_decay") or 0) for group in groups]),
     )
 
 

@@ -158,12 +158,12 @@ def _gauge(
     pull = where(seen, pull, 0.0)
     usual_distance = lerp(state.usual_distance, distance, pull)
     usual_path = lerp(state.usual_path, state.path, pull)
-    usual = ratio(usual_distance, usual_path)
+    usual, newest = ratio(usual_distance, usual_path), ratio(distance, state.path)
     largest = where(state.warmed < 1, 0.0, maximum(state.largest_step_size, usual))
     # It rises at once. It falls by steps, since some optimizers hardly move at first, and only
     # so far, or else vanishing gradients would raise the rate without end.
     lowest = maximum(state.step_size * FLOOR**steps, FLOOR**2 * largest)
-    step_size = maximum(maximum(usual, ratio(distance, state.path)), lowest)
+    step_size = maximum(maximum(usual, newest), lowest)
     return state._replace(
         step_size=where(seen, step_size, state.step_size),
         largest_step_size=largest,
@@ -193,6 +193,8 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     relative = where(inherited > 0, inherited, state.relative_rate)
     rate, allowed = relative * warmed * unit, relative * warmed * size * decay
     if not run.step_size_is_known:
+        if run.weight_decay:  # in other units, a rate can be so high that this erases the weights
+            rate = minimum(rate, 1 / (run.weight_decay * _warm_up(run)))
         allowed = run.applied(rate * catch_up(state, run.clock))
     paced = state._replace(
         rate=rate,
