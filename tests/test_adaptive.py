@@ -7,6 +7,7 @@ import pytorch_optimizer
 import torch
 from harness import backward, flat, held_out, network, through_file, train, trained, wrapping
 from lion_pytorch import Lion
+from schedulefree import AdamWScheduleFree
 from torch import nn, optim
 from torchao.optim import AdamW8bit
 
@@ -97,6 +98,45 @@ def test_weight_decay_does_not_erase_weights_whose_rate_is_in_small_units():
     inner.param_groups[0]["weight_decay"] = 0.1
     rates = train(model, adlr.Adaptive(inner, total_steps=100), 100)
     assert max(rates) * 0.1 == pytest.approx(1 / 25)
+
+
+@pytest.mark.parametrize("event", ["pruning", "hold"])
+def test_a_move_that_is_not_one_of_its_steps_does_not_lower_the_rate_for_long(event):
+    def last_rate(disturbed):
+        torch.manual_seed(0)
+        weight = nn.Parameter(0.02 * torch.randn(32, 32))
+        optimizer = adlr.Adaptive(optim.NAdam([weight]), pretrained=True, total_steps=1_600)
+        for step in range(400):
+            if disturbed and event == "pruning" and step == 150:
+                weight.data[::2] *= -30
+            if disturbed and event == "hold":
+                adlr.set_adapting(optimizer, not 150 <= step < 370)
+            weight.grad = torch.randn(32, 32)
+            optimizer.step()
+        return adlr.diagnostics(optimizer)["ceiling"]
+
+    assert last_rate(disturbed=True) == pytest.approx(last_rate(disturbed=False), rel=0.3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_modes_of_schedule_free_are_passed_on(dtype):
+    model = network(dtype=dtype)
+    optimizer = adlr.Adaptive(AdamWScheduleFree(model.parameters()))
+    optimizer.train()
+    train(model, optimizer, 100)
+    before = flat(model)
+    optimizer.eval()
+    assert not flat(model).equal(before)
+    optimizer.train()
+    torch.testing.assert_close(flat(model), before)
+
+
+def test_state_that_belongs_to_no_parameter_is_saved_and_loaded():
+    model = network()
+    optimizer, again = (adlr.Adaptive(pytorch_optimizer.MADGRAD(model.parameters())) for _ in "ab")
+    train(model, optimizer, 5)
+    again.load_state_dict(through_file(optimizer.state_dict()))
+    assert again.state["k"] == 5
 
 
 def test_a_bound_that_binds_does_not_mislead_it_afterwards():
@@ -198,6 +238,7 @@ def test_the_groups_are_as_they_were_after_the_inner_optimizer_fails():
     [
         (lambda params: optim.Adam, TypeError, "already built"),
         (optim.LBFGS, ValueError, "LBFGS evaluates the loss"),
+        (optim.Rprop, ValueError, "only once"),
         (adlr.AdLRAdamW, ValueError, "has adlr's rule already"),
         (lambda params: optim.Optimizer(params, {}), ValueError, "has no lr"),
     ],

@@ -80,9 +80,24 @@ def test_the_first_group_may_go(kind, when, change):
 
 def test_a_removed_parameter_stays_put_and_is_not_saved(kind):
     model, optimizer = trained(kind, 3)
+    optimizer.load_state_dict(optimizer.state_dict())
     removed = optimizer.param_groups[0]["params"].pop()
     before = removed.clone()
     backward(model, 3)
     optimizer.step()
     assert removed.equal(before)
     assert len(optimizer.state_dict()["state"]) == 5
+
+
+@pytest.mark.parametrize("order", ["load, resize", "resize, save"])
+def test_a_resize_beside_a_checkpoint(kind, order):
+    table = nn.Embedding(5, 4)
+    optimizer = KINDS[kind](table.parameters())
+    pull_to_one(table, optimizer, 2)
+    for action in order.split(", "):
+        if action == "resize":
+            table.weight.data = torch.zeros(9, 4)
+        else:
+            optimizer.load_state_dict(through_file(optimizer.state_dict()))
+    pull_to_one(table, optimizer, 3)
+    assert table.weight.min() > 0

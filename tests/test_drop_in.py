@@ -92,6 +92,26 @@ def test_auto_takes_an_adamw_checkpoint_where_it_would_choose_muon():
     assert "AdLRAdamW with the drift rule, after step 2 of 9" in str(optimizer)
 
 
+@pytest.mark.parametrize(
+    ("kind", "plain"),
+    [
+        ("adamw", optim.Adamax),
+        ("adamw", lambda params: optim.Adam(params, weight_decay=0.1)),
+        ("sgd", lambda params: optim.RMSprop(params, momentum=0.9)),
+    ],
+)
+def test_another_optimizers_checkpoint_is_refused(kind, plain):
+    with pytest.raises(ValueError, match="not from the optimizer that"):
+        setup(kind)[1].load_state_dict(plain_run(plain, 2)[1])
+
+
+def test_a_checkpoint_with_no_state_keeps_its_decay():
+    model, saved = plain_run(lambda params: optim.SGD(params, 0.01), 90)
+    optimizer = adlr.AdLR(model)
+    optimizer.load_state_dict(saved)
+    assert train(model, optimizer, 1) == pytest.approx([0.001])
+
+
 def test_a_wrapped_optimizers_own_checkpoint_keeps_its_moments_and_its_place():
     model, saved = plain_run(optim.Adamax, 40)
     optimizer = adlr.Adaptive(optim.Adamax(model.parameters()), total_steps=100)

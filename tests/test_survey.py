@@ -212,7 +212,12 @@ def test_auto_resumes_as_it_began_though_the_weights_are_trained_by_now():
     first = step(adlr.auto(body(), total_steps=9), 3)
     resumed = adlr.auto(body(learnt=True), total_steps=9)
     assert type(resumed) is adlr.AdLRAdamW
+    scheduler = torch.optim.lr_scheduler.LambdaLR(resumed, lambda _: 1)
+    with pytest.raises(ValueError, match="another model"):
+        resumed.load_state_dict(step(adlr.auto(body(depth=5))).state_dict())
+    assert type(resumed) is adlr.AdLRAdamW
     resumed.load_state_dict(first.state_dict())
+    scheduler.step()
     assert adlr.explain(resumed) == adlr.explain(first)
     assert "AdLRMuon with the drift rule, after step 4" in adlr.explain(step(resumed))
 
@@ -221,6 +226,7 @@ def test_pretrained_corrects_the_guess_of_a_saved_run():
     model = body()
     resumed = adlr.AdLRAdamW(model, pretrained=True)
     resumed.load_state_dict(step(adlr.AdLRAdamW(model), 3).state_dict())
+    resumed.load_state_dict(resumed.state_dict())  # as accelerate does
     assert told(step(resumed)).keys() == {"trained"}
 
 

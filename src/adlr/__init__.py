@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from adlr.adaptive import Adaptive
     from adlr.choice import auto
     from adlr.control import averaged, current_lr, diagnostics, explain, set_adapting
     from adlr.optimizers import AdLR, AdLRAdamW, AdLRMuon
-    from adlr.wrapper import Adaptive
 
 __version__ = "0.2.0"
 __all__ = [
@@ -22,7 +22,7 @@ __all__ = [
     "explain",
     "set_adapting",
 ]
-_MODULES = {"Adaptive": "wrapper", "auto": "choice"}
+_MODULES = {"Adaptive": "adaptive", "auto": "choice"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,245 +1,111 @@
-"""A rule around a direction, as a `torch.optim.Optimizer`. One step is all in this file."""
+"""The rule around an optimizer of the user's choice."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
-from typing import Any, NamedTuple, TypeVar, Unpack, overload
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Unpack
 
 import torch
-from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, ParamsT, StateDict
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
 
-from adlr import notices, report, schedule
-from adlr.averaging import update_averages
-from adlr.directions import Direction
-from adlr.options import DEFAULT_LR, Options, checked_options, require_valid_group
-from adlr.rules import Rule, Run
-from adlr.state.keeper import Keeper
-from adlr.state.shared import SharedState, active_parts, load, move, run_of, store
-from adlr.tensors import hardware, shards
-from adlr.tensors.buckets import Bucket, Group, device_of, gather
-from adlr.tensors.reductions import squared_gradient
-from adlr.tensors.scalars import Flag, Scalar, minimum, ratio, read, where
+from adlr.directions.wrapped import Wrapped
+from adlr.options import Options, require_supported
+from adlr.rule_optimizer import RuleOptimizer
+from adlr.rules.drift import Drift
+from adlr.schedule import note_first_lr
+from adlr.state.shared import KEY
+from adlr.tensors.buckets import Group
 
-Loss = TypeVar("Loss")
+SHARED_WITH_INNER = ("defaults", "state", "param_groups")
 
 
-class Member(NamedTuple):
-    """A bucket of parameters, which moves at a share of the rate of the rule's `part`."""
-
-    bucket: Bucket
-    part: str
-    share: Scalar
+def _of_inner(name: str) -> Any:
+    return property(
+        lambda self: getattr(self.inner, name), lambda self, new: setattr(self.inner, name, new)
+    )
 
 
-class RuleOptimizer(Optimizer):
-    """A rule finds the rates, and a direction moves the weights by them."""
+class Adaptive(RuleOptimizer):
+    """Any optimizer that takes an `lr`, at a rate that the `drift` rule finds.
 
-    name: str
-    _names: Mapping[Tensor, str] = {}  # of the parameters, if a module was given
+    Use it in place of the optimizer that it wraps, which stays at `.inner`. Say how the run ends:
+    give `total_steps`, or use a scheduler that decays, or set `average`.
+
+    Args:
+        optimizer: of its `lr` only ratios matter, between groups and over time.
+        pretrained, **options: as for `AdLRAdamW`; `total_steps` is among them.
+
+    Example:
+        >>> optimizer = adlr.Adaptive(torch.optim.RMSprop(model.parameters()), total_steps=10_000)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> optimizer.step()
+        >>> adlr.current_lr(optimizer) > 0
+        True
+    """
+
+    defaults: dict[str, Any] = _of_inner("defaults")
+    state: defaultdict[Tensor, Any] = _of_inner("state")
+    param_groups: list[Group] = _of_inner("param_groups")
 
     def __init__(
-        self,
-        params: nn.Module | ParamsT,
-        defaults: dict[str, Any],
-        rule: Rule,
-        direction: Direction,
-        **options: Unpack[Options],
+        self, optimizer: Optimizer, *, pretrained: bool | None = None, **options: Unpack[Options]
     ) -> None:
-        self._keeper = Keeper(self.name, rule, direction, checked_options(self.name, options))
-        self._said: set[str] = set()
-        if isinstance(params, nn.Module):
-            self._names = {param: name for name, param in params.named_parameters()}
-            params = self._groups_of(params)
-        self._take_groups(params, defaults)
-        self._keeper.begin(self.param_groups)
-        if not rule.starts_at_lr:
-            notices.say_lr_is_no_rate(self.param_groups, self._usual_lr(), self._said)
+        _require_wrappable(optimizer)
+        self.inner, self.name = optimizer, f"Adaptive({type(optimizer).__name__})"
+        direction = self._wrapped = Wrapped(optimizer)
+        super().__init__([], {}, Drift(pretrained), direction, **options)
+        direction.hidden_names = self._keeper.own_names()
 
-    @overload
-    def step(self, closure: None = None) -> None: ...
-    @overload
-    def step(self, closure: Callable[[], Loss]) -> Loss: ...
-    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step, unless a gradient is not finite or all of them are zero."""
+        if torch.compiler.is_compiling():  # only the host can skip another optimizer's step
+            return torch.compiler.disable(self._step)(closure)
         return self._step(closure)
 
-    def _step(self, closure: Callable[[], Loss] | None) -> Loss | None:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        keeper = self._keeper
-        shared = keeper.prepare(self)  # first, since the compiler keeps what it has once read
-        groups, device = self.param_groups, device_of(self.param_groups)
-        with torch.no_grad(), hardware.without_autocast(device):
-            while not self._take_step(shared, device):
-                keeper.admit(self)
-        notices.review(groups, shared, keeper.rule, self._names, self._said)
-        return loss
+    def train(self) -> None:
+        """For an inner optimizer with modes, such as Schedule-Free. Frameworks call it."""
+        self._wrapped.switch("train")
 
-    def _take_step(self, shared: SharedState, device: torch.device) -> bool:
-        """Returns False, having changed nothing, if any rank has parameters to admit first."""
-        keeper, groups = self._keeper, self.param_groups
-        rule, direction = keeper.rule, keeper.direction
-        buckets = gather(
-            groups, self.state, keeper.signatures, keeper.parts, direction.takes_sparse
-        )
-        if not (buckets or keeper.shard_group):  # a rank with no gradient must still join the rest
-            return buckets is not None
-
-        on_host = self._computes_on_host(shared, device)
-        before = load(shared, "clock", rule, on_host)
-        states = {part: load(shared, part, rule, on_host) for part in active_parts(shared, rule)}
-        lrs = schedule.read_lrs(groups, None if on_host else device)
-        clock, level = schedule.tick(before, groups, lrs, shared["total_steps"])
-        members = []
-        for bucket in buckets or []:
-            part = rule.parts[bucket.part]
-            share = ratio(lrs[bucket.group_index], level * shared["top_share"][part])
-            members.append(Member(bucket, part, minimum(1.0, share)))
-
-        # A recorded step runs no Python when it is replayed, so it always measures, then masks.
-        recorded = hardware.is_recorded(device)
-        step = clock.step if recorded else shared["host_step"] + 1
-        due = shared["adapt"] and rule.due(step - shared["admitted"])
-        sums = self._measure(members, list(states), due, buckets is None, device, on_host)
-        if sums is None:
-            return False
-
-        checksum = sum([number for numbers in sums.values() for number in numbers])
-        finite = (-math.inf < checksum) & (checksum < math.inf)
-        valid = finite & (sum([squared for squared, *_ in sums.values()]) > 0)
-        if valid is not True:
-            store(shared, "clock", schedule.count_skip(before, finite))
-        if valid is False:
-            direction.stand_still([member.bucket for member in members], level)
-            return True
-        store(shared, "clock", clock, valid)
-        if not recorded:
-            shared["host_step"] += 1
-
-        run = run_of(shared, clock, direction, groups)
-        rates = {}
-        for part, old in states.items():
-            own = [member.bucket for member in members if member.part == part]
-            new = self._adapt(shared, part, old, own, sums[part], run, due, valid, on_host)
-            rates[part] = run.applied(rule.rate(old if rule.moves_after_step else new, clock))
-
-        direction.apply([(m.bucket, rates[m.part] * m.share) for m in members], valid)
-        for member in members if shared["average"] else []:
-            update_averages(member.bucket, clock.step - shared["averaged_since"], valid)
-        return True
-
-    def _computes_on_host(self, shared: SharedState, device: torch.device) -> bool:
-        """Whether this step's numbers are Python floats, or else tensors on the device."""
-        keeper = self._keeper
-        if keeper.shard_group or not keeper.direction.can_mask or hardware.can_read(device):
-            return True
-        if torch.compiler.is_compiling():
-            return False
-        move(shared, keeper.rule, device)
-        return shared["host_step"] == 0  # so that only a step that is taken ends the start
-
-    def _measure(
-        self,
-        members: list[Member],
-        parts: list[str],
-        due: Flag,
-        unready: bool,
-        device: torch.device,
-        on_host: bool,
-    ) -> dict[str, list[Scalar]] | None:
-        """Each part's squared gradient and, if due, the rule's sums, over all ranks."""
-        rule, shard_group = self._keeper.rule, self._keeper.shard_group
-        width = 1 if due is False else 1 + rule.sums
-        length = width * len(parts)
-        terms = [shards.Term(None, length, torch.ones(1))] if unready else []
-        for bucket, part, share in members:
-            sums = squared_gradient(bucket)
-            if due is not False:
-                sums = torch.cat([sums, rule.measure(bucket, share, self._keeper.direction)])
-            terms.append(shards.Term(bucket.params[0], width * parts.index(part), sums))
-        totals = read(shards.total(terms, length + bool(shard_group), device, shard_group), on_host)
-        if shard_group and totals.pop():
-            return None
-        return {part: totals[width * i : width * (i + 1)] for i, part in enumerate(parts)}
-
-    def _adapt(
-        self,
-        shared: SharedState,
-        part: str,
-        state: Any,
-        buckets: list[Bucket],
-        sums: list[Scalar],
-        run: Run,
-        due: Flag,
-        valid: Flag,
-        on_host: bool,
-    ) -> Any:
-        """Moves one part's rate, and returns its new state."""
-        rule, (squared, *measured) = self._keeper.rule, sums
-        moving = valid & (squared > 0)  # a part that is frozen again keeps its rate
-        new = state
-        if due is not False:
-            new = rule.advance(state, measured, run)
-            new = new._replace(rate=minimum(new.rate, run.max_lr))
-            for bucket in buckets:
-                rule.remember(bucket, new, self._keeper.direction, moving & due)
-            if due is not True:
-                new = rule.State(*[where(due, a, b) for a, b in zip(new, state, strict=True)])
-        store(shared, part, rule.pace(new, squared, run), moving)
-        return load(shared, part, rule, on_host)
+    def eval(self) -> None:
+        self._wrapped.switch("eval")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        try:
-            self._enrol(param_group)
-        except ValueError:
-            self.param_groups.pop()
-            raise
-
-    def state_dict(self) -> StateDict:
-        """As in torch. What the parameters share is saved by name, as plain Python numbers."""
-        self._keeper.prepare_saving(self)
-        with self.register_state_dict_post_hook(self._keeper.finish_saving, prepend=True):
-            return super().state_dict()
-
-    def load_state_dict(self, state_dict: StateDict) -> None:
-        """Loads a state of this class, rule and model, or of the plain optimizer that it replaces.
-
-        Any other raises and changes nothing. The options that the constructor was given win over
-        the saved ones; the groups' settings are loaded, as in torch.
-        """
-        # As hooks, so that a user's own hooks run before the first and after the second.
-        check, install = self._keeper.loading_hooks()
-        with (
-            self.register_load_state_dict_pre_hook(check),
-            self.register_load_state_dict_post_hook(install, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
-
-    def _groups_of(self, model: nn.Module) -> ParamsT:
-        return model.parameters()
+        self.inner.add_param_group(param_group)
+        self._enrol(self.param_groups[-1])
 
     def _take_groups(self, params: ParamsT, defaults: dict[str, Any]) -> None:
-        super().__init__(params, defaults)
-
-    def _usual_lr(self) -> object:
-        """The `lr` of a user who gave none."""
-        return DEFAULT_LR
+        self.__setstate__({})  # torch's own set-up, without new groups
+        for group in self.param_groups:
+            self._enrol(group)
 
     def _enrol(self, group: Group) -> None:
-        keeper = self._keeper
-        require_valid_group(
-            group, {"rule": keeper.rule.name, **asdict(keeper.rule)}, keeper.options
-        )
-        schedule.note_first_lr(group)
+        require_supported(group["params"], self._keeper.shard_group)
+        note_first_lr(group)
 
-    def __repr__(self) -> str:
-        groups = self.param_groups
-        return report.words(groups, self._keeper.shared(groups), self._keeper.rule)
+    def _usual_lr(self) -> object:
+        lr = inspect.signature(type(self.inner)).parameters.get("lr")
+        return lr and lr.default
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = {name: getattr(self, name) for name in ("name", "_keeper", "_names", "_said")}
-        return {**super().__getstate__(), **ours}
+        return {**super().__getstate__(), "inner": self.inner, "_wrapped": self._wrapped}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({k: v for k, v in state.items() if k not in SHARED_WITH_INNER})
+
+
+def _require_wrappable(optimizer: Optimizer) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"Adaptive wraps an optimizer that is already built, not {optimizer!r:.60}")
+    name, groups = type(optimizer).__name__, optimizer.param_groups
+    if any(KEY in group for group in groups):
+        raise ValueError(f"this {name} has adlr's rule already")
+    if any(group.get("lr") is None for group in groups):
+        raise ValueError(f"this {name} has no lr for Adaptive to set: build it with one")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise ValueError(f"{name} evaluates the loss within its step, which Adaptive cannot follow")
+    if isinstance(optimizer, torch.optim.Rprop):
+        raise ValueError("Rprop reads its lr only once, so Adaptive cannot steer it")
+    if hasattr(optimizer, "consolidate_state_dict"):
+        raise ValueError("Adaptive goes inside ZeroRedundancyOptimizer, not around it")

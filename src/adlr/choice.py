@@ -39,9 +39,8 @@ def auto(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"auto takes the model itself, not {type(model).__name__}")
-    kind = AdLRMuon if _suits_muon(model, pretrained) else AdLRAdamW
     settings: dict[str, Any] = {"weight_decay": weight_decay, "pretrained": pretrained, **options}
-    optimizer = kind(model, **settings)
+    optimizer = _build(AdLRMuon if _suits_muon(model, pretrained) else AdLRAdamW, model, settings)
 
     def become_the_saved_class(_: Optimizer, saved: StateDict) -> None:
         """A resumed run's weights look trained by now, but it goes on as it began."""
@@ -49,12 +48,24 @@ def auto(
         name = groups[0][KEY]["optimizer"] if KEY in groups[0] else "AdLRAdamW"  # or torch's AdamW
         other = CLASSES.get(name, type(optimizer))
         if other is not type(optimizer) and not optimizer.state:
-            twin = other(model, **settings)
-            optimizer.__class__ = other
-            optimizer.defaults, optimizer.param_groups = twin.defaults, twin.param_groups
+            twin = _build(other, model, settings)
+            twin.load_state_dict(saved)  # so that a state which is refused changes nothing
+            optimizer.__class__, optimizer.defaults = other, twin.defaults
             vars(optimizer._keeper).update(vars(twin._keeper))
 
     optimizer.register_load_state_dict_pre_hook(become_the_saved_class)
+    return optimizer
+
+
+def _build(
+    kind: type[AdLRAdamW | AdLRMuon], model: nn.Module, settings: dict[str, Any]
+) -> AdLRAdamW | AdLRMuon:
+    """Either class gets one group, so that a scheduler still fits after a change of class."""
+    optimizer = kind(model, **settings)
+    if kind is AdLRMuon:
+        hidden, weights = hidden_matrices(model), list(model.parameters())
+        group = {"params": weights, "muon": tuple(weight in hidden for weight in weights)}
+        optimizer.param_groups[:] = [optimizer.param_groups[0] | group]
     return optimizer
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from adlr import report
-from adlr.adaptive import RuleOptimizer
 from adlr.averaging import put_averages, ready_to_evaluate, restoring
+from adlr.rule_optimizer import RuleOptimizer
 from adlr.state.shared import SharedState, load
 from adlr.tensors.buckets import members
 

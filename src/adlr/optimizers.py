@@ -7,7 +7,6 @@ from typing import Any, Literal, Unpack
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from adlr.adaptive import RuleOptimizer
 from adlr.checks import require_choice
 from adlr.directions import Direction
 from adlr.directions.adamw import AdamW
@@ -15,11 +14,12 @@ from adlr.directions.muon import Muon
 from adlr.directions.sgd import Sgd
 from adlr.directions.velocity import Velocity
 from adlr.options import DEFAULT_LR, Options
+from adlr.rule_optimizer import RuleOptimizer
 from adlr.rules import Rule
 from adlr.rules.caffe import Caffe
 from adlr.rules.drift import Drift
 from adlr.rules.paper import Paper
-from adlr.tensors.buckets import members
+from adlr.tensors.buckets import Group, members
 from adlr.tensors.matrices import hidden_matrices, left_out_by_name, stacks
 
 RULES: dict[str, tuple[Callable[..., Rule], Callable[[], Direction]]] = {
@@ -173,10 +173,8 @@ class AdLRMuon(RuleOptimizer):
         super().__init__(params, defaults, Drift(pretrained), muon, **options)
         if isinstance(params, nn.Module):
             muon.stacks = stacks(params)
+        _leave_out_by_name(self.param_groups)
         everyone = members(self.param_groups)
-        names = [name for group in self.param_groups for name in group.get("param_names", ())]
-        named = [(name, weight) for name, (weight, _) in zip(names, everyone, strict=False)]
-        muon.left_out = left_out_by_name(named)
         training = [(weight, group) for weight, group in everyone if weight.requires_grad]
         if not any(muon.orthogonalises(*member) for member in training or everyone):
             warnings.warn(
@@ -189,3 +187,12 @@ class AdLRMuon(RuleOptimizer):
         hidden, weights = hidden_matrices(model), list(model.parameters())
         kinds = {muon: [w for w in weights if (w in hidden) == muon] for muon in (True, False)}
         return [{"params": kind, "muon": muon} for muon, kind in kinds.items() if kind]
+
+
+def _leave_out_by_name(groups: list[Group]) -> None:
+    named = [g for g in groups if len(g.get("param_names", ())) == len(g["params"]) > 0]
+    pairs = [pair for g in named for pair in zip(g["param_names"], g["params"], strict=True)]
+    left_out = left_out_by_name(pairs)
+    for group in named:
+        if group["muon"] is None:
+            group["muon"] = tuple(False if w in left_out else None for w in group["params"])

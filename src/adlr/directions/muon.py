@@ -10,7 +10,7 @@ from adlr.tensors.hardware import has_fast_bfloat16
 from adlr.tensors.kernels import add_scaled, blend, either
 from adlr.tensors.matrices import is_hidden_by_shape, is_matrix, looks_stacked
 from adlr.tensors.scalars import Flag, Scalar, where
-from adlr.tensors.shards import is_flat_shard, part_of, whole
+from adlr.tensors.shards import is_flat_shard, shard_of, whole
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
@@ -25,14 +25,15 @@ class Muon(AdamW):
 
     def __init__(self) -> None:
         self.stacks: dict[Tensor, bool] = {}  # what a module shows; elsewhere shapes decide
-        self.left_out: set[Tensor] = set()  # by their names
 
     def orthogonalises(self, param: Tensor, group: Group) -> bool:
         if group.get("use_fallback"):  # timm's mark
             return False
-        if group["muon"] is None:
-            return is_hidden_by_shape(param) and param not in self.left_out
-        return bool(group["muon"]) and is_matrix(param)
+        choice = group["muon"]
+        if isinstance(choice, tuple):  # by place, which holds if a framework swaps the parameters
+            places = zip(group["params"], choice, strict=False)
+            choice = next((flag for weight, flag in places if weight is param), None)
+        return is_hidden_by_shape(param) if choice is None else bool(choice) and is_matrix(param)
 
     def buffers(self, param: Tensor, group: Group, old: Buffers) -> Buffers:
         if is_flat_shard(param):
@@ -66,7 +67,7 @@ def _update_alike(bucket: Bucket, stacked: bool, lr: Scalar, valid: Flag) -> Non
     ahead = [whole(g.lerp(m, look_back).to(dtype)) for g, m in zip(grads, momenta, strict=True)]
     joined = torch.stack(ahead) if len(ahead) > 1 else ahead[0][None]
     matrices = joined.flatten(0, 1) if stacked else joined.flatten(2)
-    updates = [part_of(update, first) for update in orthogonalise(matrices).reshape(joined.shape)]
+    updates = [shard_of(update, first) for update in orthogonalise(matrices).reshape(joined.shape)]
     rounding.decay(bucket, lr * bucket.group["weight_decay"])
     add_scaled(rounding.targets(bucket), updates, -lr * RMS * max(matrices.shape[1:]) ** 0.5)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -23,11 +24,12 @@ class Wrapped(Direction):
 
     def __init__(self, inner: Optimizer) -> None:
         self.inner = inner
-        self.foreign_names: tuple[str, ...] = ()  # the keys of the state that are not its own
+        self.hidden_names: tuple[str, ...] = ()  # adlr's keys in the state
         self.step_size = KNOWN_STEP_SIZES.get(type(inner), 1.0)
         self.step_size_is_known = type(inner) in KNOWN_STEP_SIZES
         for param, state in inner.state.items():
-            state.update(_widened(state, param) if _is_narrow(param) else {})
+            if _is_narrow(param):
+                state.update(_widened(state, param))
 
     def l2(self, group: Group) -> float:
         coupled = self.step_size_is_known and not group.get("decoupled_weight_decay")
@@ -38,14 +40,26 @@ class Wrapped(Direction):
         return float(next((beta for beta in given if beta and beta < 1), 0.0))
 
     def apply(self, moves: list[tuple[Bucket, Scalar]], valid: Flag) -> None:
-        """One step of the inner optimizer for each part, since a group may hold several."""
+        """One step of the inner optimizer, or more if a group holds weights of several rates."""
+        by_group: dict[int, dict[int, list[tuple[Bucket, Scalar]]]] = {}
+        for move in sorted(moves, key=lambda move: move[0].part):
+            by_group.setdefault(move[0].group_index, {}).setdefault(move[0].part, []).append(move)
+        passes = zip_longest(*[parts.values() for parts in by_group.values()], fillvalue=[])
         groups = self.inner.param_groups
-        before = [dict(group) for group in groups]
-        for part in sorted({bucket.part for bucket, _ in moves}):
-            for group, settings in zip(groups, before, strict=True):
-                group.clear()  # some count their steps in the group
-                group.update(settings)
-            self._step([(bucket, lr) for bucket, lr in moves if bucket.part == part])
+        before, after = [dict(group) for group in groups], None
+        for one_pass in passes:
+            if after:  # some count their steps in the groups
+                _overwrite(groups, before)
+            self._step([move for own in one_pass for move in own])
+            after = after or [dict(group) for group in groups]
+        _overwrite(groups, after or before)
+
+    @torch.no_grad()
+    def switch(self, mode: str) -> None:
+        """Calls `train` or `eval`, if the inner optimizer has them as Schedule-Free does."""
+        if action := getattr(self.inner, mode, None):
+            with self._showing([param for param, _ in members(self.inner.param_groups)]):
+                action()
 
     def stand_still(self, buckets: list[Bucket], lr: Scalar) -> None:
         """Distributed checkpoints take a step of nothing, to see the state that it creates."""
@@ -55,26 +69,38 @@ class Wrapped(Direction):
     def _step(self, moves: list[tuple[Bucket, Scalar]]) -> None:
         groups = self.inner.param_groups
         rates = {bucket.group_index: float(lr) for bucket, lr in moves}
-        params = [param for bucket, _ in moves for param in bucket.params]
-        users = [(group["params"], group["lr"]) for group in groups]
-        with self._in_float32(params) as shown, self._own_state_only():
+        users = [group["lr"] for group in groups]
+        with self._showing([param for bucket, _ in moves for param in bucket.params]):
             try:
-                for index, (group, (own, lr)) in enumerate(zip(groups, users, strict=True)):
-                    group["params"] = [shown[param] for param in own if param in shown]
+                for index, (group, lr) in enumerate(zip(groups, users, strict=True)):
                     rate = rates.get(index, 0.0)
                     group["lr"] = torch.full_like(lr, rate) if isinstance(lr, Tensor) else rate
                 self.inner.step()
             finally:
-                for group, (own, lr) in zip(groups, users, strict=True):
-                    group["params"], group["lr"] = own, lr
+                for group, lr in zip(groups, users, strict=True):
+                    group["lr"] = lr
+
+    @contextmanager
+    def _showing(self, params: list[Tensor]) -> Iterator[None]:
+        """Lets the inner optimizer see only these parameters, and only its own state."""
+        groups = self.inner.param_groups
+        everyone = [group["params"] for group in groups]
+        with self._in_float32(params) as shown, self._hiding_our_state():
+            try:
+                for group, own in zip(groups, everyone, strict=True):
+                    group["params"] = [shown[param] for param in own if param in shown]
+                yield
+            finally:
+                for group, own in zip(groups, everyone, strict=True):
+                    group["params"] = own
 
     @contextmanager
     def _in_float32(self, params: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
         """Each parameter, or for one of 16 bits a float32 stand-in, to which no step is lost."""
         states, stand_ins = self.inner.state, {}
-        for param in filter(_is_narrow, params):
+        for param in [param for param in params if ROUNDING_ERROR in states.get(param, {})]:
             wide = stand_ins[param] = param.float().add_(states[param][ROUNDING_ERROR])
-            wide.requires_grad_().grad = param.grad.float()  # type: ignore[union-attr]
+            wide.requires_grad_().grad = None if param.grad is None else param.grad.float()
             states[wide] = states.pop(param)
         try:
             yield {param: stand_ins.get(param, param) for param in params}
@@ -85,11 +111,11 @@ class Wrapped(Direction):
                 states[param][ROUNDING_ERROR].copy_(wide - param)
 
     @contextmanager
-    def _own_state_only(self) -> Iterator[None]:
+    def _hiding_our_state(self) -> Iterator[None]:
         """An optimizer takes an empty state as the sign that a parameter is new to it."""
         states = self.inner.state
         hidden = {
-            param: {name: state.pop(name) for name in self.foreign_names if name in state}
+            param: {name: state.pop(name) for name in self.hidden_names if name in state}
             for param, state in states.items()
             if isinstance(param, Tensor)
         }
@@ -104,14 +130,15 @@ class Wrapped(Direction):
     def save(self, saved: StateDict) -> None:
         theirs = self.inner.state_dict()
         for key, state in theirs.pop("state", {}).items():
-            both = saved["state"].get(key, {})
-            ours = {name: both[name] for name in self.foreign_names if name in both}
+            both = saved["state"].get(key, {}) if isinstance(state, dict) else {}
+            ours = {name: both[name] for name in self.hidden_names if name in both}
             saved["state"][key] = {**state, **ours} if ours else state
         saved.update(theirs)
 
     def load(self, saved: StateDict) -> None:
         states = {key: self._theirs(state) for key, state in saved["state"].items()}
-        self.inner.load_state_dict({**saved, "state": {k: v for k, v in states.items() if v}})
+        states = {k: v for k, v in states.items() if not isinstance(v, dict) or v}
+        self.inner.load_state_dict({**saved, "state": states})
         keys, params = members(saved["param_groups"]), members(self.inner.param_groups)
         for (key, _), (param, _) in zip(keys, params, strict=True):
             if _is_narrow(param) and states.get(key):  # torch has cast it to the weights' dtype
@@ -123,7 +150,13 @@ class Wrapped(Direction):
     def _theirs(self, state: Any) -> Any:
         if not isinstance(state, dict):
             return state
-        return {name: value for name, value in state.items() if name not in self.foreign_names}
+        return {name: value for name, value in state.items() if name not in self.hidden_names}
+
+
+def _overwrite(groups: list[Group], contents: list[Group]) -> None:
+    for group, content in zip(groups, contents, strict=True):
+        group.clear()
+        group.update(content)
 
 
 def _is_narrow(param: Any) -> bool:

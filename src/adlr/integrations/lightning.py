@@ -4,8 +4,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from adlr.adaptive import RuleOptimizer
 from adlr.control import diagnostics
+from adlr.rule_optimizer import RuleOptimizer
 
 
 class RateMonitor(Callback):

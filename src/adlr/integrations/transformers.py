@@ -4,10 +4,10 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerState
 
-from adlr.adaptive import RuleOptimizer
 from adlr.control import diagnostics, unwrap
 from adlr.notices import say_lr_is_no_rate, say_no_end
 from adlr.options import DEFAULT_LR
+from adlr.rule_optimizer import RuleOptimizer
 
 
 def log_applied_rate(trainer: Trainer) -> None:

@@ -11,11 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 import adlr
-from adlr.adaptive import RuleOptimizer
 from adlr.lab import notation
 from adlr.lab.errors import InputError
 from adlr.lab.models.classifier import Classifier
 from adlr.lab.settings import OURS, Method
+from adlr.rule_optimizer import RuleOptimizer
 
 
 class Kind(NamedTuple):

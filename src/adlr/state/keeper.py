@@ -37,11 +37,10 @@ class Keeper:
     ) -> None:
         self.name, self.rule, self.direction, self.options = name, rule, direction, options
         self.shard_group: dist.ProcessGroup | None = options.get("shard_group")
-        self.signatures: dict[Tensor, Signature] = {}  # of the parameters whose state fits them
+        self.signatures: dict[Tensor, Signature] = {}  # at the time that their state was made
         self.parts: dict[Tensor, int] = {}  # as in their state, which a GPU may hold
         self._given_to_rule = {k: v for k, v in asdict(rule).items() if isinstance(v, bool)}
         self._admission_due = True
-        self._sort_anew = False
 
     def begin(self, groups: list[Group]) -> None:
         if not (first_lr := max(group[FIRST_LR] for group in groups)):
@@ -60,7 +59,7 @@ class Keeper:
     def _adopt(self, groups: list[Group], shared: SharedState) -> None:
         saved = shared.get("options", {})  # distributed checkpoints drop an empty dictionary
         self.rule = replace(self.rule, **saved | self._given_to_rule)
-        self._sort_anew = saved | self._given_to_rule != saved
+        shared["sort_anew"] |= saved | self._given_to_rule != saved
         shared["options"] = asdict(self.rule)
         override(shared, self.options, self.rule)
         # In place, since ZeRO puts this dictionary back before every step.
@@ -69,7 +68,8 @@ class Keeper:
         self._shared.update(shared)
         for group in groups:
             note_first_lr(group)
-        self.signatures, self.parts, self._admission_due = {}, {}, True
+        self.signatures = {param: signature(param) for param, _ in members(groups)}
+        self.parts, self._admission_due = {}, True
 
     def prepare(self, optimizer: Optimizer) -> SharedState:
         """Called before each step."""
@@ -101,15 +101,16 @@ class Keeper:
         self.shard_group = shards.partitioning_group() or self.shard_group
         require_supported(training, self.shard_group)
         weights = sum(shards.from_every_rank([sum(w.numel() for w in training)], self.shard_group))
-        begun, grown = load(shared, "clock", self.rule).step > 0, weights != shared["weights"]
+        begun = load(shared, "clock", self.rule).step > 0
+        everything = not begun or self._admission_due or weights != shared["weights"]
         shared["weights"] = weights
         for param, group in training.items():
             known, now = self.signatures.get(param), signature(param)
-            if not begun or grown or known != now or PART not in states[param]:
+            if everything or known != now or param not in self.parts or PART not in states[param]:
                 resized = known is not None and known[0] != now[0]
                 self._refit(param, group, states[param], shared, begun, resized)
                 self.signatures[param] = now
-        self._admission_due = self._sort_anew = False
+        self._admission_due = shared["sort_anew"] = False
         self._assign_parts(optimizer, training, shared)
 
     def _refit(
@@ -124,7 +125,7 @@ class Keeper:
         if resized:
             state.clear()
         stale = [] if shared["average"] else [AVERAGE]
-        stale += [PART] if self._sort_anew else []
+        stale += [PART] if shared["sort_anew"] else []
         for name in stale if begun else self.own_names():
             state.pop(name, None)
         if ROUNDING_ERROR in state and param.element_size() > 2:
@@ -181,10 +182,12 @@ class Keeper:
         if optimizer.state and not (shared["weights"] or shared["host_step"] or self.shard_group):
             self.admit(optimizer)
         present = {param for param, _ in members(optimizer.param_groups)}
-        for param in self.signatures.keys() - present:
-            optimizer.state.pop(param, None)
-            del self.signatures[param]
-            self.parts.pop(param, None)
+        for param in [key for key in optimizer.state if isinstance(key, Tensor)]:
+            shape = self.signatures.get(param, signature(param))[0]
+            if param not in present or shape != param.shape:
+                del optimizer.state[param]
+                self.signatures.pop(param, None)
+                self.parts.pop(param, None)
 
     def finish_saving(self, optimizer: Optimizer, saved: StateDict) -> None:
         shared = self.shared(optimizer.param_groups)
@@ -204,11 +207,13 @@ class Keeper:
         copies: dict[Tensor, Buffers] = {}
 
         def check(optimizer: Optimizer, saved: StateDict) -> StateDict:
-            first, *others = saved["param_groups"] or [{}]
+            first, *others = saved.get("param_groups") or [{}]
             shared = first.get(KEY) or from_plain_optimizer(
                 saved, optimizer.defaults, self.name, self.rule
             )
             require_match(shared, self.name, self.rule.name)
+            if KEY not in first:
+                self._require_same_kind(saved)
             shared = upgrade(shared, self.rule)
             saved = {**saved, "param_groups": [{**first, KEY: shared}, *others]}
             copies.update(self._copies(optimizer, saved, shared))
@@ -221,6 +226,17 @@ class Keeper:
             self.shared(optimizer.param_groups)
 
         return check, install
+
+    def _require_same_kind(self, saved: StateDict) -> None:
+        """Other optimizers have settings of the same names, but keep other things."""
+        for key, group in members(saved["param_groups"]):
+            theirs = {k for k, v in saved["state"].get(key, {}).items() if v is not None}
+            if ours := self.direction.buffers(torch.empty(0), group, {}).keys():
+                coupled = group.get("decoupled_weight_decay") is False and group["weight_decay"]
+                if coupled or (theirs and theirs != ours):
+                    raise ValueError(
+                        f"this state is not from the optimizer that {self.name} replaces"
+                    )
 
     @torch.no_grad()
     def _copies(

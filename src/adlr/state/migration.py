@@ -43,7 +43,7 @@ def from_plain_optimizer(
     saved: StateDict, defaults: Mapping[str, Any], name: str, rule: Rule
 ) -> SharedState:
     """The shared state that goes on from a run without adlr, at its rate and from its step."""
-    groups = saved["param_groups"]
+    groups = saved.get("param_groups", [])
     settings = {key for key, value in defaults.items() if not isinstance(value, bool | None)}
     if rule.starts_at_lr or not (groups and all(settings <= group.keys() for group in groups)):
         raise ValueError(
@@ -53,8 +53,9 @@ def from_plain_optimizer(
     peak = max(lr, *(float(announced_lr(group)) for group in groups))
     if not peak:
         raise ValueError("this state has an lr of 0 in every group, so no rate to go on from")
-    counts = [float(state.get("step", 1)) for state in saved["state"].values() if state]
-    if not (step := max(counts, default=0.0)):
+    states = [state for state in saved["state"].values() if isinstance(state, dict) and state]
+    counts = [float(holder["step"]) for holder in (*states, *groups) if "step" in holder]
+    if not (step := max(counts, default=float(bool(states) or lr < peak))):
         return new_shared_state(name, rule, peak)
     return _resumed(name, rule, Clock(peak, step, peak, 1.0, lr / peak), rule.handed(peak))
 

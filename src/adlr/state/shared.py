@@ -37,6 +37,7 @@ class SharedState(TypedDict):
     average: bool
     averaged_since: int  # the step after which the average began
     adapt: bool
+    sort_anew: bool  # whether the saved parts go against the constructor's `pretrained`
     host_step: int  # the host's count of steps: it times measurements without a read from the GPU
     admitted: int  # the step after which parameters last joined
     weights: int  # how many have state, on all ranks
@@ -57,6 +58,7 @@ def new_shared_state(optimizer: str, rule: Rule, first_lr: float) -> SharedState
         average=False,
         averaged_since=0,
         adapt=True,
+        sort_anew=False,
         host_step=0,
         admitted=0,
         weights=0,

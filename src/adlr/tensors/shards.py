@@ -39,7 +39,7 @@ def whole(tensor: Any) -> Tensor:
     return cast(Tensor, tensor)
 
 
-def part_of(full: Tensor, like: Tensor) -> Tensor:
+def shard_of(full: Tensor, like: Tensor) -> Tensor:
     """This rank's part of a tensor that every rank holds whole."""
     if (where := placement(like)) is None:
         return full

@@ -76,6 +76,7 @@ class DriftState(NamedTuple):
     largest_step_size: Scalar = 0.0  # since the warm-up
     usual_distance: Scalar = 0.0  # running means
     usual_path: Scalar = 0.0
+    was_held: Scalar = 0.0  # 1 if the path misses some steps since the last measurement
 
 
 def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -> DriftState:
@@ -119,7 +120,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     # While fresh weights give nonsense, steps all point one way, and can flatten a body for good.
     damping = maximum(1.0, state.damped * coherence)
     if not run.step_size_is_known:  # a measured step size holds the coherence already
-        seen = (state.measured_at > 0) & (state.path > 0) & (count > 0)
+        seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (count > 0)
         state, damping = _gauge(state, distance / speed_of_noise, steps, pull, seen), 1.0
     leeway = (1 + state.fresh * age / HORIZON) / damping
     if run.step_size is None:  # SGD can spend a whole step on one direction, so it has a length
@@ -156,7 +157,10 @@ def _gauge(
 ) -> DriftState:
     """Reads an optimizer's step size off the distance that the weights went."""
     pull = where(seen, pull, 0.0)
-    usual_distance = lerp(state.usual_distance, distance, pull)
+    # Pruning and the like move the weights too, and one such jump must not be remembered.
+    expected = ratio(state.usual_distance, state.usual_path) * state.path
+    plausible = where(state.largest_step_size > 0, minimum(distance, expected / FLOOR), distance)
+    usual_distance = lerp(state.usual_distance, plausible, pull)
     usual_path = lerp(state.usual_path, state.path, pull)
     usual, newest = ratio(usual_distance, usual_path), ratio(distance, state.path)
     largest = where(state.warmed < 1, 0.0, maximum(state.largest_step_size, usual))
@@ -169,6 +173,7 @@ def _gauge(
         largest_step_size=largest,
         usual_distance=usual_distance,
         usual_path=usual_path,
+        was_held=0.0,
     )
 
 
@@ -214,7 +219,8 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     )
     if run.adapting:
         return paced
-    return DriftState(*[where(state.exempt > 0, *pair) for pair in zip(paced, state, strict=True)])
+    held = DriftState(*[where(state.exempt > 0, *pair) for pair in zip(paced, state, strict=True)])
+    return held._replace(was_held=1.0)
 
 
 def catch_up(state: DriftState, clock: Clock) -> Scalar:
