@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import warnings
 from functools import partial
 from types import SimpleNamespace
 from typing import Annotated
@@ -62,7 +63,10 @@ def timer(name, optimizer, device):
 
     def mean_of(count, turn=None):
         if turn is not None:
-            optimizer.param_groups[0]["adlr"]["host_step"] = turn
+            saved = optimizer.state_dict()
+            shared = saved["param_groups"][0]["adlr"]
+            shared["host_step"] = shared["numbers"]["clock"]["step"] = turn
+            optimizer.param_groups[0]["adlr"].update(shared)
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         for _ in range(count):
@@ -130,6 +134,7 @@ def main(
     device: str = "cpu",
 ):
     torch.set_flush_denormal(True)
+    warnings.filterwarnings("ignore", "adlr was given no end")
     for name in model or SHAPES:
         for precision in dtype or ("float32", "bfloat16"):
             names = optimizer or list(CONTENDERS)

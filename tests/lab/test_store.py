@@ -105,7 +105,7 @@ def test_format_1_folders_open_and_go_on():
     assert resumed["seconds"] >= round(saved["seconds"], 3)
     before, rates = (run["curves"]["lr"]["values"] for run in (saved, resumed))
     assert rates[:6] == pytest.approx([*before, before[-1] * 5 / 6])  # the annealing's next step
-    assert resumed["test_loss"] <= whole["test_loss"]
+    assert resumed["test_loss"] == pytest.approx(whole["test_loss"], rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ class DriftState(NamedTuple):
     recent_gradient: Scalar = 0.0
     # For an optimizer whose step size is not known.
     step_size: Scalar = 0.0  # how far a unit of rate moves a weight, beside Adam's on noise
-    largest_step_size: Scalar = 0.0  # since the warm-up
+    largest_step_size: Scalar = 0.0  # since our own warm-up
     usual_distance: Scalar = 0.0  # running means
     usual_path: Scalar = 0.0
     was_held: Scalar = 0.0  # 1 if the path misses some steps since the last measurement
@@ -121,7 +121,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     damping = maximum(1.0, state.damped * coherence)
     if not run.step_size_is_known:  # a measured step size holds the coherence already
         seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (count > 0)
-        state, damping = _gauge(state, distance / speed_of_noise, steps, pull, seen), 1.0
+        state, damping = _gauge(state, distance / speed_of_noise, steps, pull, seen, run), 1.0
     leeway = (1 + state.fresh * age / HORIZON) / damping
     if run.step_size is None:  # SGD can spend a whole step on one direction, so it has a length
         fresh_reach = minimum(state.reach, SGD_LENGTH / sqrt(maximum(1.0, state.weights)))
@@ -153,17 +153,17 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
 
 
 def _gauge(
-    state: DriftState, distance: Scalar, steps: Scalar, pull: Scalar, seen: Flag
+    state: DriftState, distance: Scalar, steps: Scalar, pull: Scalar, seen: Flag, run: Run
 ) -> DriftState:
     """Reads an optimizer's step size off the distance that the weights went."""
     pull = where(seen, pull, 0.0)
     # Pruning and the like move the weights too, and one such jump must not be remembered.
     expected = ratio(state.usual_distance, state.usual_path) * state.path
-    plausible = where(state.largest_step_size > 0, minimum(distance, expected / FLOOR), distance)
+    plausible = where(expected > 0, minimum(distance, expected / FLOOR), distance)
     usual_distance = lerp(state.usual_distance, plausible, pull)
     usual_path = lerp(state.usual_path, state.path, pull)
     usual, newest = ratio(usual_distance, usual_path), ratio(distance, state.path)
-    largest = where(state.warmed < 1, 0.0, maximum(state.largest_step_size, usual))
+    largest = maximum(state.largest_step_size, where(state.age < _warm_up(run), 0.0, usual))
     # It rises at once. It falls by steps, since some optimizers hardly move at first, and only
     # so far, or else vanishing gradients would raise the rate without end.
     lowest = maximum(state.step_size * FLOOR**steps, FLOOR**2 * largest)
