@@ -115,6 +115,21 @@ def test_the_ceiling_falls_with_width_and_depth():
     assert ceiling(body(width=512, learnt=True)) == pytest.approx(base / 8, rel=0.05)
 
 
+@pytest.mark.parametrize("learnt", [False, True])
+def test_a_step_of_sgd_is_no_longer_in_a_larger_model(learnt):
+    def longest_step(width):
+        model = body(width, learnt=learnt)
+        optimizer, size = adlr.AdLR(model), model[0].weight.abs().log().mean().exp().item()
+        for weight in model.parameters():
+            weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        gradient = sum(weight.numel() for weight in model.parameters()) ** 0.5
+        return adlr.diagnostics(optimizer)["ceiling"] * gradient / (1 - 0.9) / size
+
+    assert longest_step(1_024) == pytest.approx(longest_step(256), rel=0.1)
+    assert longest_step(256) < 5.5
+
+
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e4])
 def test_one_odd_tensor_does_not_set_the_ceiling(scale):
     model = body()

@@ -23,11 +23,12 @@ class Drift:
             sizes = np.maximum(sizes, [1 / np.e / np.sqrt(w.shape[1]) for w in matrices])
         self.size = np.percentile(sizes, 50, method="lower")
         self.reach = (13 if trained else 30) / np.linalg.norm([min(w.shape) for w in matrices])
-        if self.sgd and not trained:
+        gentle_start = 0.25 * min(self.reach, 0.05)
+        if self.sgd:
             self.reach = min(self.reach, 5 / np.sqrt(sum(w.size for w in weights)))
         elif not trained and any(isinstance(direction, Muon) for direction in directions):
             self.reach /= 0.2
-        self.x = self.highest = min(self.reach, 0.05) * (0.25 if trained else 1)
+        self.x = self.highest = gentle_start if trained else min(self.reach, 0.05)
 
     def sample(self, arrays):
         """Each sampled entry, repeated as often as it counts. The arrays have 1 or 2 axes."""

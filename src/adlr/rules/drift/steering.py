@@ -34,7 +34,7 @@ GAIN = 2.0  # a steady signal moves the rate as a power of the age, and this is 
 WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its most coherent
 HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
-SGD_LENGTH = 5.0  # of SGD's step on fresh weights, in sizes: above it, GANs collapse
+SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
 
 UNKNOWN_STEP_SIZE = 100.0  # more than any optimizer's, so that its first steps are harmless
 
@@ -52,6 +52,7 @@ class DriftState(NamedTuple):
     weights: Scalar = 0.0
     size: Scalar = 0.0
     reach: Scalar = 0.0  # the relative ceiling that width and depth allow
+    sgd_reach: Scalar = 0.0  # and that which the number of weights allows to SGD
     fresh: Scalar = 0.0  # 1 or 0
     damped: Scalar = 0.0  # 1 or 0
     blank: Scalar = 0.0  # 1 or 0
@@ -94,6 +95,8 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
         weights=float(extent.weights),
         size=extent.size,
         reach=reach,
+        # An adapter's step reaches the outputs only through its other, small factor.
+        sgd_reach=reach if part == ADAPTERS else SGD_LENGTH / sqrt(max(1.0, extent.weights)),
         fresh=float(part == FRESH),
         damped=float(body and not gentle),
         blank=float(extent.blank),
@@ -124,10 +127,9 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         state, damping = _gauge(state, distance / speed_of_noise, steps, pull, seen, run), 1.0
     leeway = (1 + state.fresh * age / HORIZON) / damping
     if run.step_size is None:  # SGD can spend a whole step on one direction, so it has a length
-        fresh_reach = minimum(state.reach, SGD_LENGTH / sqrt(maximum(1.0, state.weights)))
+        reach = minimum(state.reach, state.sgd_reach)
     else:
-        fresh_reach = state.reach / where(state.damped > 0, run.step_size, 1.0)
-    reach = where(state.fresh > 0, fresh_reach, state.reach)
+        reach = state.reach / where(state.fresh * state.damped > 0, run.step_size, 1.0)
     ceiling = maximum(minimum(TOP, reach * leeway), state.inherited)
 
     gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * run.clock.warm_up
