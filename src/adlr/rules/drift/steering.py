@@ -52,7 +52,7 @@ class DriftState(NamedTuple):
     weights: Scalar = 0.0
     size: Scalar = 0.0
     reach: Scalar = 0.0  # the relative ceiling that width and depth allow
-    sgd_reach: Scalar = 0.0  # and that which the number of weights allows to SGD
+    sgd_reach: Scalar = 0.0  # and a further bound on it for SGD
     fresh: Scalar = 0.0  # 1 or 0
     damped: Scalar = 0.0  # 1 or 0
     blank: Scalar = 0.0  # 1 or 0
@@ -88,6 +88,9 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
     reach = REACH[part] / extent.span
     # A model that is trained throughout has little to gain and much to lose.
     start = min(reach, START) * (FLOOR**2 if gentle and part == TRAINED else 1.0)
+    # SGD can spend a whole step on one direction, so that step has a length. An adapter's acts
+    # only through a few ranks, which a count of weights does not show.
+    sgd_reach = FLOOR**2 * reach if part == ADAPTERS else SGD_LENGTH / sqrt(max(1, extent.weights))
     return DriftState(
         target=0.0 if gentle else -SLACK,
         relative_rate=start,
@@ -95,8 +98,7 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
         weights=float(extent.weights),
         size=extent.size,
         reach=reach,
-        # An adapter's step reaches the outputs only through its other, small factor.
-        sgd_reach=reach if part == ADAPTERS else SGD_LENGTH / sqrt(max(1.0, extent.weights)),
+        sgd_reach=sgd_reach,
         fresh=float(part == FRESH),
         damped=float(body and not gentle),
         blank=float(extent.blank),
@@ -126,7 +128,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (count > 0)
         state, damping = _gauge(state, distance / speed_of_noise, steps, pull, seen, run), 1.0
     leeway = (1 + state.fresh * age / HORIZON) / damping
-    if run.step_size is None:  # SGD can spend a whole step on one direction, so it has a length
+    if run.step_size is None:
         reach = minimum(state.reach, state.sgd_reach)
     else:
         reach = state.reach / where(state.fresh * state.damped > 0, run.step_size, 1.0)
