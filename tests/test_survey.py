@@ -126,8 +126,7 @@ def test_a_step_of_sgd_is_no_longer_in_a_larger_model(learnt):
         gradient = sum(weight.numel() for weight in model.parameters()) ** 0.5
         return adlr.diagnostics(optimizer)["ceiling"] * gradient / (1 - 0.9) / size
 
-    assert longest_step(1_024) == pytest.approx(longest_step(256), rel=0.1)
-    assert longest_step(256) < 5.5
+    assert [longest_step(width) for width in (256, 1_024)] == pytest.approx([5, 5], rel=0.1)
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e4])

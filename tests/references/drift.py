@@ -23,12 +23,10 @@ class Drift:
             sizes = np.maximum(sizes, [1 / np.e / np.sqrt(w.shape[1]) for w in matrices])
         self.size = np.percentile(sizes, 50, method="lower")
         self.reach = (13 if trained else 30) / np.linalg.norm([min(w.shape) for w in matrices])
-        gentle_start = 0.25 * min(self.reach, 0.05)
-        if self.sgd:
-            self.reach = min(self.reach, 5 / np.sqrt(sum(w.size for w in weights)))
-        elif not trained and any(isinstance(direction, Muon) for direction in directions):
+        self.length = 5 / np.sqrt(sum(w.size for w in weights)) if self.sgd else np.inf
+        if not trained and any(isinstance(direction, Muon) for direction in directions):
             self.reach /= 0.2
-        self.x = self.highest = gentle_start if trained else min(self.reach, 0.05)
+        self.x = min(self.reach, 0.05) * (0.25 if trained else 1)
 
     def sample(self, arrays):
         """Each sampled entry, repeated as often as it counts. The arrays have 1 or 2 axes."""
@@ -77,6 +75,7 @@ class Drift:
         noise = np.sqrt(np.mean(self.beta**lags) * (1 - self.beta) / (1 + self.beta))
         if self.t == 1:
             self.anchor, self.agreement, self.jitter, self.coherence = w, 0, 0, 1 / noise
+            self.x = self.highest = self.x if self.trained else min(self.x, self.length / noise)
         else:
             a, moved = 3 * k / (age + 3 * k), w - self.w
             self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
@@ -87,7 +86,8 @@ class Drift:
             self.coherence += a * (speed / noise - self.coherence)
             signal = self.agreement / self.jitter if self.jitter > 0 else np.sign(self.agreement)
             self.x *= np.exp(k * gain * np.clip(signal + (0 if self.trained else 0.45), -1, 1))
-        leeway = 1 if self.trained else (1 + age / 2000) / max(1, self.coherence)
-        self.x = min(max(self.x, 0.5 * self.highest), 0.4, self.reach * leeway)
+        growth, damping = (1, 1) if self.trained else (1 + age / 2000, max(1, self.coherence))
+        ceiling = min(0.4, growth * self.reach / damping, growth * self.length)
+        self.x = min(max(self.x, 0.5 * self.highest), ceiling)
         self.highest = max(self.highest, self.x)
         self.w, self.g, self.path = w, g, 0.0

@@ -129,7 +129,8 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         state, damping = _gauge(state, distance / speed_of_noise, steps, pull, seen, run), 1.0
     leeway = (1 + state.fresh * age / HORIZON) / damping
     if run.step_size is None:
-        reach = minimum(state.reach, state.sgd_reach)
+        # Steps that are too short point one way too, so damping a fresh body's would hold it down.
+        reach = minimum(state.reach, state.sgd_reach * where(state.fresh > 0, damping, 1.0))
     else:
         reach = state.reach / where(state.fresh * state.damped > 0, run.step_size, 1.0)
     ceiling = maximum(minimum(TOP, reach * leeway), state.inherited)
