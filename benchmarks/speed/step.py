@@ -77,7 +77,7 @@ def timer(name, optimizer, device):
     def seconds(least):
         cycles = -(-least // SPARSEST) * SPARSEST
         if "first steps" in name:
-            return mean_of(min(least, THINNING - 1), turn=0)
+            return mean_of(min(least, THINNING - 2), turn=1)  # the very first also builds state
         if name == "AdLRMuon" and least < SPARSEST:  # too slow for a cycle, so from its parts
             return (mean_of(1, SETTLED - 1) + (SPARSEST - 1) * mean_of(least)) / SPARSEST
         if name in ("AdLR", "AdLRAdamW", "AdLRMuon"):
