@@ -1,25 +1,37 @@
+"""What only a real GPU shows. The rest of the path for CUDA runs on the CPU, in the other tests."""
+
 import pytest
 import torch
-from harness import KINDS, backward, flat, network, through_file, train, trained
+import torch.distributed as dist
+from harness import KINDS, backward, batch, flat, held_out, loss_on, network, through_file, train
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 import adlr
+from adlr.tensors.shards import whole
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 OPTIONS = {"total_steps": 80, "weight_decay": 0.01}
 
 
-def on_cuda(kind):
-    model = network().cuda()
-    return model, KINDS[kind](model.parameters(), **OPTIONS)
+def on(device, kind, dtype=torch.float32, **options):
+    model = network(dtype=dtype).to(device)
+    return model, KINDS[kind](model.parameters(), **OPTIONS, **options)
 
 
 def assert_matches_the_cpu(model, kind, steps):
-    expected = flat(trained(kind, steps, **OPTIONS)[0])
-    torch.testing.assert_close(flat(model).cpu(), expected, rtol=1e-2, atol=1e-3)
+    twin, optimizer = on("cpu", kind)
+    train(twin, optimizer, steps)
+    weights = flat(whole(weight).cpu() for weight in model.parameters())
+    torch.testing.assert_close(weights, flat(twin), rtol=1e-2, atol=1e-3)
 
 
-def test_a_step_never_waits_for_the_device(class_kind):
-    model, optimizer = on_cuda(class_kind)
+@pytest.mark.parametrize("sampled", [False, True])
+@pytest.mark.parametrize("average", [False, True])
+def test_a_step_never_waits_for_the_device(class_kind, sampled, average, monkeypatch):
+    if sampled:
+        monkeypatch.setattr("adlr.rules.drift.sample.LARGE", 0)
+    model, optimizer = on("cuda", class_kind, average=average)
     train(model, optimizer, 1)  # the first step moves the rule's numbers to the device
     for step in range(1, 60):
         backward(model, step)
@@ -32,7 +44,7 @@ def test_a_step_never_waits_for_the_device(class_kind):
 
 
 def test_a_captured_step_adapts_and_skips(class_kind):
-    model, optimizer = on_cuda(class_kind)
+    model, optimizer = on("cuda", class_kind)
     train(model, optimizer, 3)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -46,10 +58,87 @@ def test_a_captured_step_adapts_and_skips(class_kind):
     assert_matches_the_cpu(model, class_kind, 60)
 
 
-def test_a_run_moves_from_the_cpu_to_the_gpu(kind):
-    first, first_optimizer = trained(kind, 10, **OPTIONS)
-    model, optimizer = on_cuda(kind)
+def test_a_compiled_step():
+    torch.compiler.reset()
+    model, optimizer = on("cuda", "adamw")
+    step = torch.compile(optimizer.step, fullgraph=True)
+    for index in range(30):
+        backward(model, index)
+        step()
+    assert_matches_the_cpu(model, "adamw", 30)
+
+
+@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")], ids=str)
+def test_a_run_moves_between_devices(kind, devices):
+    (first, first_optimizer), (model, optimizer) = (on(device, kind) for device in devices)
+    train(first, first_optimizer, 10)
     model.load_state_dict(first.state_dict())
     optimizer.load_state_dict(through_file(first_optimizer.state_dict()))
     train(model, optimizer, range(10, 20))
     assert_matches_the_cpu(model, kind, 20)
+
+
+@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")], ids=str)
+def test_a_model_that_is_split_over_devices(kind, devices):
+    model = network()
+    model[:2].to(devices[0])
+    model[2:].to(devices[1])
+    model[1].register_forward_hook(lambda _, __, output: output.to(devices[1]))
+    model.register_forward_hook(lambda _, __, output: output.to(devices[0]))
+    train(model, KINDS[kind](model.parameters(), **OPTIONS), 30)
+    assert_matches_the_cpu(model, kind, 30)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_a_non_finite_gradient_skips_the_step_whole(kind, dtype):
+    (model, optimizer), (twin, twin_optimizer) = (on("cuda", kind, dtype) for _ in range(2))
+    train(model, optimizer, 7)
+    model[2].weight.grad[3, 5] = torch.nan
+    optimizer.step()
+    train(model, optimizer, range(7, 12))
+    train(twin, twin_optimizer, 12)
+    assert flat(model).equal(flat(twin))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_weights_train_as_float32_ones_do(drift_kind, dtype):
+    runs = on("cuda", drift_kind, dtype), on("cuda", drift_kind)
+    for run in runs:
+        train(*run, 80)
+    assert held_out(runs[0][0]) == pytest.approx(held_out(runs[1][0]), rel=0.05)
+
+
+def test_float16_autocast_with_a_scaler_that_overflows(drift_kind):
+    (model, optimizer), (twin, twin_optimizer) = (on("cuda", drift_kind) for _ in range(2))
+    scaler = torch.amp.GradScaler(init_scale=2.0**22)
+    for step in range(80):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.float16):
+            loss = loss_on(model, *batch(step))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    train(twin, twin_optimizer, 80)
+    assert scaler.get_scale() < 2.0**22
+    assert held_out(model) == pytest.approx(held_out(twin), rel=0.2)
+
+
+@pytest.fixture(scope="module")
+def nccl_mesh():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        yield init_device_mesh("cuda", (1,))
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("policy", [OffloadPolicy, CPUOffloadPolicy])
+def test_fsdp2_over_nccl(kind, policy, nccl_mesh):
+    model = fully_shard(network(), mesh=nccl_mesh, offload_policy=policy())
+    optimizer = KINDS[kind](model.parameters(), **OPTIONS)
+    for step in range(30):
+        optimizer.zero_grad()
+        x, y = batch(step)
+        (model(x.cuda()) - y.cuda()).square().mean().backward()
+        optimizer.step()
+    assert_matches_the_cpu(model, kind, 30)
