@@ -102,8 +102,7 @@ def test_a_long_warm_up_from_zero_neither_winds_up_nor_stalls(drift_kind, seed):
         unwarmed += train(twin, twin_optimizer, range(first, first + 10))
         twin_losses.append(held_out(twin))
     assert max(rates) < 1.5 * max(unwarmed)
-    # A measured step size is largest while the weights travel, so a wrapped run lags further.
-    assert sum(losses[48:]) < (1.35 if drift_kind == "wrapped" else 1.25) * sum(twin_losses)
+    assert sum(losses[48:]) < 1.25 * sum(twin_losses)
     assert max(losses[48:]) < 2 * max(twin_losses)
 
 

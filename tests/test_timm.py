@@ -32,8 +32,9 @@ def fit(model, optimizer, scheduler, steps):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(x), y)
         loss.backward()
+        before = flat(model)
         optimizer.step()
-        log.append((loss.item(), adlr.current_lr(optimizer)))
+        log.append((loss.item(), adlr.current_lr(optimizer), flat(model).dist(before).item()))
     return zip(*log, strict=True)
 
 
@@ -41,11 +42,14 @@ def fit(model, optimizer, scheduler, steps):
 def test_the_factory_and_the_cosine_schedule(name):
     model, optimizer, scheduler = build(name)
     assert type(optimizer).__name__.lower() == name
-    losses, rates = fit(model, optimizer, scheduler, range(STEPS // 2))
+    losses, rates, lengths = fit(model, optimizer, scheduler, range(STEPS // 2))
     saved = through_file([model.state_dict(), optimizer.state_dict()])
-    last_losses, last_rates = fit(model, optimizer, scheduler, range(STEPS // 2, STEPS))
+    last_losses, last_rates, _ = fit(model, optimizer, scheduler, range(STEPS // 2, STEPS))
     assert last_losses[-1] < 0.5 * losses[0]
-    assert rates[0] < 0.01 * max(rates) > last_rates[-1]
+    # SGD's rate is in units of the gradient, which is tiny at first, so its warm-up shows in steps.
+    warming = lengths if name == "adlr" else rates
+    assert warming[0] < 0.01 * max(warming)
+    assert last_rates[-1] < 0.01 * max(rates)
 
     resumed, optimizer, scheduler = build(name)
     resumed.load_state_dict(saved[0])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from typing import Any, NamedTuple, TypeVar, Unpack, overload
+from typing import Any, NamedTuple, Self, TypeVar, Unpack, overload
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from adlr.averaging import update_averages
 from adlr.directions import Direction
 from adlr.options import DEFAULT_LR, Options, checked_options, require_valid_group
 from adlr.rules import Rule, Run
-from adlr.state.keeper import Keeper
+from adlr.state.keeper import OPTIMIZERS, Keeper
 from adlr.state.shared import SharedState, active_parts, load, move, run_of, store
 from adlr.tensors import hardware, shards
 from adlr.tensors.buckets import Bucket, Group, device_of, gather
@@ -37,6 +37,11 @@ class RuleOptimizer(Optimizer):
 
     name: str
     _names: Mapping[Tensor, str] = {}  # of the parameters, if a module was given
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        optimizer = super().__new__(cls)  # here, since a copy skips `__init__`
+        OPTIMIZERS[id(optimizer)] = optimizer
+        return optimizer
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 import hashlib
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -38,7 +39,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def scheduler():
+def cluster():
     """A worker inside this process, which spares each test the start of new ones."""
     with LocalCluster(
         n_workers=1,
@@ -48,4 +49,14 @@ def scheduler():
         host="127.0.0.1",
         dashboard_address="127.0.0.1:0",
     ) as cluster:
-        yield f"--scheduler {cluster.scheduler_address}"
+        yield cluster
+
+
+@pytest.fixture
+def scheduler(cluster):
+    yield f"--scheduler {cluster.scheduler_address}"
+    # The turns that a stopped study leaves running would draw the next test's random numbers.
+    deadline, work = time.monotonic() + 60, cluster.workers[0].state
+    while work.executing or work.ready:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

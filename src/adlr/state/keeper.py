@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -29,6 +30,9 @@ from adlr.tensors import shards
 from adlr.tensors.buckets import PART, Buffers, Group, Signature, members, signature
 from adlr.tensors.matrices import is_matrix
 from adlr.tensors.rounding import ROUNDING_ERROR, new_rounding_error
+
+# By id, since torch 2.11 can hand only constants to a function that runs during tracing.
+OPTIMIZERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class Keeper:
@@ -76,7 +80,7 @@ class Keeper:
         if torch.compiler.is_compiling():
             from adlr.tracing import admit_for_real
 
-            admit_for_real(optimizer)
+            admit_for_real(id(optimizer))
             shared: SharedState = optimizer.param_groups[0][KEY]
             return shared
         shared = self.shared(optimizer.param_groups)

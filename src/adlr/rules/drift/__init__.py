@@ -18,7 +18,7 @@ from adlr.rules.drift.sample import SAMPLED, sample_of, samples
 from adlr.rules.drift.steering import DriftState
 from adlr.schedule import Clock
 from adlr.tensors.buckets import Bucket, Buffers, zeros
-from adlr.tensors.kernels import blend, either
+from adlr.tensors.kernels import blend, either, scale
 from adlr.tensors.reductions import flatten
 from adlr.tensors.scalars import Flag, Scalar, minimum, where
 from adlr.tensors.shards import from_every_rank, is_flat_shard
@@ -107,7 +107,8 @@ class Drift:
             sums = g @ behind, turned @ moved, behind @ behind, moved @ moved, count
             rows.append(torch.stack(sums) * sample.multiplicity)
         total = torch.stack(rows).sum(0)
-        return torch.cat([total[:-1], total[-1:] * share**2])  # distances hold the share already
+        scale([total[-1:]], share**2)  # the count alone: distances hold the share already
+        return total
 
     def advance(self, state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         return steering.advance(state, sums, run)

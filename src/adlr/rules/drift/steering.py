@@ -73,8 +73,9 @@ class DriftState(NamedTuple):
     usual_gradient: Scalar = 0.0  # root mean squares, for SGD alone
     recent_gradient: Scalar = 0.0
     # For an optimizer whose step size is not known.
-    step_size: Scalar = 0.0  # how far a unit of rate moves a weight, beside Adam's on noise
-    largest_step_size: Scalar = 0.0  # since our own warm-up
+    step_size: Scalar = 0.0  # how far a unit of rate moves a weight, beside Adam
+    stride: Scalar = 0.0  # how far it does now, beside Adam on noise
+    longest_stride: Scalar = 0.0  # since our own warm-up
     usual_distance: Scalar = 0.0  # running means
     usual_path: Scalar = 0.0
     was_held: Scalar = 0.0  # 1 if the path misses some steps since the last measurement
@@ -124,9 +125,10 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     coherence = lerp(state.coherence, speed / speed_of_noise, pull)
     # While fresh weights give nonsense, steps all point one way, and can flatten a body for good.
     damping = maximum(1.0, state.damped * coherence)
-    if not run.step_size_is_known:  # a measured step size holds the coherence already
+    if not run.step_size_is_known:
         seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (count > 0)
-        state, damping = _gauge(state, distance / speed_of_noise, steps, pull, seen, run), 1.0
+        state = _gauge(state, distance / speed_of_noise, steps, pull, seen, run)
+        damping = maximum(1.0, ratio(state.stride, state.step_size))
     leeway = (1 + state.fresh * age / HORIZON) / damping
     if run.step_size is None:
         # Steps that are too short point one way too, so damping a fresh body's would hold it down.
@@ -168,14 +170,18 @@ def _gauge(
     usual_distance = lerp(state.usual_distance, plausible, pull)
     usual_path = lerp(state.usual_path, state.path, pull)
     usual, newest = ratio(usual_distance, usual_path), ratio(distance, state.path)
-    largest = maximum(state.largest_step_size, where(state.age < _warm_up(run), 0.0, usual))
+    longest = maximum(state.longest_stride, where(state.age < _warm_up(run), 0.0, usual))
     # It rises at once. It falls by steps, since some optimizers hardly move at first, and only
     # so far, or else vanishing gradients would raise the rate without end.
-    lowest = maximum(state.step_size * FLOOR**steps, FLOOR**2 * largest)
-    step_size = maximum(maximum(usual, newest), lowest)
+    lowest = maximum(state.step_size * FLOOR**steps, FLOOR**2 * longest)
+    # A stride is the step size times a coherence, which momentum lets reach `most_coherent`. The
+    # longest is taken to lie halfway there, or else coherent steps would hold the rate down.
+    stride, most_coherent = maximum(usual, newest), sqrt((1 + run.momentum) / (1 - run.momentum))
+    step_size = maximum(minimum(stride, maximum(longest, stride) / sqrt(most_coherent)), lowest)
     return state._replace(
         step_size=where(seen, step_size, state.step_size),
-        largest_step_size=largest,
+        stride=where(seen, stride, state.stride),
+        longest_stride=longest,
         usual_distance=usual_distance,
         usual_path=usual_path,
         was_held=0.0,
