@@ -1,19 +1,18 @@
-"""timm needs torchvision, so `.ci/oldest` runs these in an environment of its own."""
+"""timm's optimizer factory, layer decay and schedulers."""
 
 import pytest
+import timm
 import torch
 from harness import flat, through_file
 from snippets import run_recipe
+from timm.scheduler import CosineLRScheduler
 
 import adlr
 
-timm = pytest.importorskip("timm", reason="run by .ci/oldest")
 STEPS = 200  # the shortest run that docs/quality.md covers
 
 
 def build(name):
-    from timm.scheduler import CosineLRScheduler
-
     torch.manual_seed(0)
     sizes = {"img_size": 8, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_classes": 4}
     model = timm.create_model("vit_tiny_patch16_224", **sizes)

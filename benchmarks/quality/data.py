@@ -1,18 +1,17 @@
 """Pictures and text for the workloads, cut down so that a run takes seconds."""
 
 import ast
+import hashlib
 import os
-import sysconfig
 from functools import cache
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
 
 from adlr.lab.data import cifar10, idx
 
-STDLIB = Path(sysconfig.get_path("stdlib"))
+STDLIB_SHA256 = "67b57e333edbb49846cffdb6993816cf92ba7be9540dd43cb5b7a730b2ec81ae"
 PACKAGES = ("asyncio", "email", "logging", "multiprocessing", "unittest", "xml")
 DOCUMENTED = (
     *("asyncio/*", "email/*", "logging/*", "unittest/*", "importlib/*", "xml/*/*", "http/*"),
@@ -47,8 +46,18 @@ def fashion():
     )
 
 
+@cache
+def stdlib():
+    """The text of one release, since the stored results would not hold for another's."""
+    folder = Path(os.environ.get("PYTHON_LIB", "Python-3.11.7/Lib"))
+    code = "".join(path.read_text("utf-8") for path in sorted(folder.glob("[a-m]*.py")))
+    if hashlib.sha256(code.encode()).hexdigest() != STDLIB_SHA256:
+        raise ValueError(f"{folder} is not Python 3.11.7's Lib folder: set PYTHON_LIB to that")
+    return folder
+
+
 def source(pattern):
-    return "\n".join(path.read_text("utf-8") for path in sorted(STDLIB.glob(pattern)))
+    return "\n".join(path.read_text("utf-8") for path in sorted(stdlib().glob(pattern)))
 
 
 @cache
@@ -58,6 +67,7 @@ def text(kind):
         return ". ".join(gloss for gloss, _ in glosses())
     if kind == "code":
         return " ".join(source("[a-m]*.py").split())
+    topics = ast.literal_eval(ast.parse(source("pydoc_data/topics.py")).body[-1].value)
     paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
     return " ".join(dict.fromkeys(paragraphs))  # topics repeat each other
 
@@ -68,7 +78,7 @@ def docstrings():
     kinds = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
     labels = {}
     for label, pattern in enumerate(DOCUMENTED):
-        trees = (ast.parse(path.read_bytes()) for path in sorted(STDLIB.glob(f"{pattern}.py")))
+        trees = (ast.parse(path.read_bytes()) for path in sorted(stdlib().glob(f"{pattern}.py")))
         nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, kinds))
         labels |= dict.fromkeys(filter(None, map(ast.get_docstring, nodes)), label)
     return list(labels.items())

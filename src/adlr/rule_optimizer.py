@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from typing import Any, NamedTuple, Self, TypeVar, Unpack, overload
+from typing import Any, NamedTuple, Self, Unpack, overload
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,6 @@ from adlr.tensors import hardware, shards
 from adlr.tensors.buckets import Bucket, Group, device_of, gather
 from adlr.tensors.reductions import squared_gradient
 from adlr.tensors.scalars import Flag, Scalar, minimum, ratio, read, where
-
-Loss = TypeVar("Loss")
 
 
 class Assignment(NamedTuple):
@@ -64,12 +62,12 @@ class RuleOptimizer(Optimizer):
     @overload
     def step(self, closure: None = None) -> None: ...
     @overload
-    def step(self, closure: Callable[[], Loss]) -> Loss: ...
-    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+    def step[Loss](self, closure: Callable[[], Loss]) -> Loss: ...
+    def step[Loss](self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Takes one step, unless a gradient is not finite or all of them are zero."""
         return self._step(closure)
 
-    def _step(self, closure: Callable[[], Loss] | None) -> Loss | None:
+    def _step[Loss](self, closure: Callable[[], Loss] | None) -> Loss | None:
         loss = None
         if closure is not None:
             with torch.enable_grad():

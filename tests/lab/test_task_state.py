@@ -88,3 +88,14 @@ def test_a_task_that_cannot_be_copied_is_explained():
     write_task(build="lock.locked()")
     Path("task.py").write_text(Path("task.py").read_text() + "lock = threading.Lock()\n")
     assert "cannot pickle '_thread.lock'" in adlr("train --task task.py:f", status=2)
+
+
+def test_a_task_may_import_lazily():
+    Path("lazy_scale.py").write_text("lazy import math\nhalf = lambda: math.sqrt(0.25)\n")
+    for name, factor in {"lazy": "half()", "plain": "0.5"}.items():
+        write_task(factor=factor)
+        Path("task.py").write_text(
+            "lazy from lazy_scale import half\n" + Path("task.py").read_text()
+        )
+        adlr(f"train --task task.py:f --steps 4 --out {name}")
+    assert results("lazy")["lazy"]["curves"] == results("plain")["plain"]["curves"]

@@ -81,7 +81,7 @@ class Drift:
             self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
             self.jitter += a * ((g - self.g) @ moved / (1 - self.beta**k) - self.jitter)
             self.anchor = self.anchor + a * (w - self.anchor)
-            shares = self.sample(map(np.full_like, self.weights, self.shares))
+            shares = self.sample(map(np.full_like, self.weights, self.shares, strict=True))
             speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
             self.coherence += a * (speed / noise - self.coherence)
             signal = self.agreement / self.jitter if self.jitter > 0 else np.sign(self.agreement)

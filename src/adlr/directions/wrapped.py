@@ -138,7 +138,8 @@ class Wrapped(Direction):
     def load(self, saved: StateDict) -> None:
         states = {key: self._theirs(state) for key, state in saved["state"].items()}
         states = {k: v for k, v in states.items() if not isinstance(v, dict) or v}
-        self.inner.load_state_dict({**saved, "state": states})
+        with torch.optim.preserve_state_dtype_on_load(False):  # the weights' dtype may be another
+            self.inner.load_state_dict({**saved, "state": states})
         keys, params = members(saved["param_groups"]), members(self.inner.param_groups)
         for (key, _), (param, _) in zip(keys, params, strict=True):
             if _is_narrow(param) and states.get(key):  # torch has cast it to the weights' dtype

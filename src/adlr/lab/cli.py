@@ -1,4 +1,4 @@
-"""The commands. torch is imported only inside them, so that `--help` is quick."""
+"""The commands. What needs torch is imported lazily, so that `--help` is quick."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -10,6 +10,9 @@ from typer import Argument, Option
 from adlr.lab import options, published
 from adlr.lab.errors import InputError, short_errors
 from adlr.lab.settings import Request
+lazy from adlr.lab import commands, display, methods, weights
+lazy from adlr.lab.data.folder import pictures_in
+lazy from adlr.lab.report import publish
 
 COMPARED = ["adlr:drift", "adlr-adamw", "adlr-muon", "adlr:caffe", "sgd", "adam"]
 OPTIMIZERS = (
@@ -56,8 +59,6 @@ def train(
     config: options.Config = None,
 ) -> None:
     """Train one network; write its result and its weights."""
-    from adlr.lab import commands, methods
-
     method, *others = methods.grid([optimizer or ("adlr" if rule else "adlr-auto")], [lr], rule)
     if others:
         raise InputError("train takes one rate: compare takes several")
@@ -98,8 +99,6 @@ def compare(
     config: options.Config = None,
 ) -> None:
     """Run optimizers x starting rates x seeds, and report."""
-    from adlr.lab import commands, methods
-
     cells, estimate = methods.grid(optimizer, lr), context.info_name == "paper"
     commands.compare(
         _request(context), cells, seeds, out, checkpoint_every, scheduler, workers, estimate
@@ -113,9 +112,6 @@ def report(
     folder: Annotated[Path, Argument(help="A study, finished or not.")] = Path("runs/compare"),
 ) -> None:
     """Write the report from stored results alone."""
-    from adlr.lab import display
-    from adlr.lab.report import publish
-
     for grid in publish(folder):
         display.print_grid(grid)
     typer.echo(f"\nReport: {folder / 'report.html'}")
@@ -128,9 +124,6 @@ def predict(
     pictures: Annotated[list[Path], Argument(help="Picture files, or folders of them.")],
 ) -> None:
     """Name the class of each picture, with a trained network."""
-    from adlr.lab import weights
-    from adlr.lab.data.folder import pictures_in
-
     model, pictures = weights.load(run), pictures_in(pictures)
     for path, found in zip(pictures, weights.predict(model, pictures), strict=True):
         typer.echo(f"{path}\t{found.label}\t{found.probability:.3f}")

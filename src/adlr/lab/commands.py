@@ -10,6 +10,7 @@ from adlr.lab.resumable import is_resumable
 from adlr.lab.settings import Method, Request, Run, Setup, file_name
 from adlr.lab.task import Task
 from adlr.lab.train import Trainer, best_device
+lazy from adlr.lab import cluster, sweep  # Dask is slow to import
 
 
 def train(
@@ -51,8 +52,6 @@ def compare(
     workers: int | None,
     estimate: bool,
 ) -> None:
-    from adlr.lab import cluster, sweep  # Dask is slow to import
-
     setup, task = prepare(request)
     methods.require_buildable(cells, task.new_model())
     runs = [Run(setup, method, seed) for seed in range(seeds) for method in cells]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import rich.progress as bars
 import rich.table
@@ -11,11 +10,9 @@ from rich.console import Console
 
 from adlr.lab.settings import Run
 from adlr.lab.store import Result
-
-if TYPE_CHECKING:
-    from adlr.lab.data.pictures import Pictures
-    from adlr.lab.report.tables import Grid
-    from adlr.lab.train import Progress
+lazy from adlr.lab.data.pictures import Pictures
+lazy from adlr.lab.report.tables import Grid
+lazy from adlr.lab.train import Progress
 
 NAMED = 10  # classes
 UNITS = {"days": 86_400, "hours": 3_600, "minutes": 60}
@@ -38,11 +35,11 @@ def _bar() -> bars.Progress:
 
 
 @contextmanager
-def run_bar(run: Run) -> Iterator[Callable[["Progress"], None]]:
+def run_bar(run: Run) -> Iterator[Callable[[Progress], None]]:
     with _bar() as bar:
         task = bar.add_task(run.method.label, total=run.setup.steps)
 
-        def show(now: "Progress") -> None:
+        def show(now: Progress) -> None:
             accuracy = "-" if now.accuracy is None else f"{now.accuracy:.1%}"
             numbers = f"loss {now.loss:.3g}  accuracy {accuracy}  rate {now.lr:.1e}"
             bar.update(task, completed=now.step, description=f"{run.method.label}  {numbers}")
@@ -66,7 +63,7 @@ def sweep_bar(runs: int, steps: int) -> Iterator[Callable[[Run, int], None]]:
         yield show
 
 
-def print_data(pictures: "Pictures") -> None:
+def print_data(pictures: Pictures) -> None:
     """So that a folder that was misread is noticed at once."""
     shown = ", ".join(pictures.classes[:NAMED]) + ", ..." * (len(pictures.classes) > NAMED)
     count, _, height, width = pictures.train.inputs.shape
@@ -92,7 +89,7 @@ def print_result(result: Result, path: Path) -> None:
         note(f"Test accuracy {result['test_accuracy']:.1%}: {path}")
 
 
-def print_grid(grid: "Grid") -> None:
+def print_grid(grid: Grid) -> None:
     view = rich.table.Table(*grid.header, box=None, pad_edge=False)
     for column in view.columns:
         column.overflow = "fold"  # a number is never cut short

@@ -6,9 +6,8 @@ from functools import cache
 
 
 def search_seldom() -> None:
-    """Full searches would take a quarter of the time for imports, and most of that for exit."""
+    """Full searches would take a quarter of the time for imports."""
     gc.set_threshold(*gc.get_threshold()[:2], 1_000)
-    atexit.register(gc.freeze)
 
 
 def collect() -> None:
@@ -17,4 +16,7 @@ def collect() -> None:
     _spare_survivors()
 
 
-_spare_survivors = cache(gc.freeze)
+@cache
+def _spare_survivors() -> None:
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or extensions such as Triton report their objects as leaked

@@ -1,5 +1,6 @@
 """A user's task, from a function in their own Python file."""
 
+import os
 import pickle
 import sys
 from dataclasses import dataclass, replace
@@ -14,6 +15,8 @@ from torch import nn
 from adlr.lab import randomness
 from adlr.lab.errors import InputError
 from adlr.lab.task import Task, fingerprint
+
+MODULE = "adlr_own_task"
 
 
 @dataclass(frozen=True)
@@ -84,21 +87,23 @@ def _require_sound(task: Task) -> None:
 
 
 def _execute(path: Path) -> ModuleType:
-    spec = spec_from_file_location("adlr_own_task", path)
+    spec = spec_from_file_location(MODULE, path)
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[spec.name] = module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # as for a script
+    # A lazy import could not be copied, nor its file be counted as the task's code.
+    sys.set_lazy_imports_filter(lambda by, *_: by != MODULE and not _is_in(by or "", path.parent))
     spec.loader.exec_module(module)
     return module
 
 
 def _modules_in(folder: Path) -> list[ModuleType]:
-    """Those that were imported from the folder itself, and not from an environment inside it."""
-    found = []
-    for name, module in sorted(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        root = folder / name.partition(".")[0]
-        if file and Path(file).with_suffix("").is_relative_to(root):
-            found.append(module)
-    return found
+    return [sys.modules[name] for name in sorted(sys.modules) if _is_in(name, folder)]
+
+
+def _is_in(name: str, folder: Path) -> bool:
+    """Whether this module is from the folder itself, and not from an environment inside it."""
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    root = str(folder / name.partition(".")[0])
+    return isinstance(file, str) and file.startswith((root + os.sep, root + "."))

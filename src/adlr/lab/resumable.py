@@ -44,7 +44,7 @@ def _go_on(trainer: Trainer) -> Trainer:
 def _snapshot(trainer: Trainer) -> bytes | None:
     try:
         _Describer(file := BytesIO()).dump([trainer.model, trainer.loss, trainer.task.model])
-    except (pickle.PickleError, RuntimeError, TypeError):
+    except pickle.PickleError, RuntimeError, TypeError:
         return None
     return file.getvalue()
 

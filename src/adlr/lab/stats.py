@@ -61,7 +61,7 @@ class Table:
     rows: dict[str, dict[float | None, Cell]]  # a row that needs no rate has the one key None
 
     @classmethod
-    def of(cls, results: Iterable[Result], metric: str) -> "Table":
+    def of(cls, results: Iterable[Result], metric: str) -> Table:
         rows: dict[str, dict[float | None, Cell]] = {}
         for result in results:
             method = Method(*(result["settings"][key] for key in Method.__dataclass_fields__))

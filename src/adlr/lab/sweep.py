@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 from distributed import Client, Future, KilledWorker
@@ -19,8 +19,6 @@ from adlr.lab.errors import InputError
 from adlr.lab.settings import Run
 from adlr.lab.task import Task
 from adlr.lab.train import open_checkpoint
-
-Value = TypeVar("Value")
 
 QUEUED = 2  # turns per worker, so that none waits while its last one is written down
 
@@ -74,7 +72,7 @@ class Sweep:
                     store.write_result(store.run_folder(out, run.name), outcome)
                 show(run, step)
 
-    def _submit(self, function: Callable[..., Value], *arguments: object) -> "Future[Value]":
+    def _submit[Value](self, function: Callable[..., Value], *arguments: object) -> Future[Value]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             future: Future[Value] = self.client.submit(function, *arguments, pure=False)
@@ -108,7 +106,7 @@ def _inbox() -> Iterator[SimpleQueue[Any]]:
         raise KeyboardInterrupt
 
 
-def _stretch(future: "Future[worker.Stretch]", run: Run) -> worker.Stretch:
+def _stretch(future: Future[worker.Stretch], run: Run) -> worker.Stretch:
     try:
         stretch: worker.Stretch = future.result()
     except KilledWorker as error:

@@ -17,7 +17,7 @@ class Split(NamedTuple):
     inputs: Tensor
     targets: Tensor
 
-    def rows(self, chosen: Tensor) -> "Split":
+    def rows(self, chosen: Tensor) -> Split:
         return Split(self.inputs[chosen], self.targets[chosen])
 
 
@@ -46,7 +46,7 @@ class Task:
             if not len(split[0]) == len(split[1]) > 0:
                 raise InputError(f"{name} has {len(split[0])} inputs and {len(split[1])} targets")
 
-    def fresh(self) -> "Task":
+    def fresh(self) -> Task:
         """The task as no run has touched it."""
         return self
 

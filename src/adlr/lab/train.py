@@ -49,7 +49,7 @@ class Trainer:
         self.model = self.task.new_model().to(device)
         self.penalties = []
         if isinstance(self.model, Classifier):
-            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.model.to(memory_format=torch.channels_last)
             self.penalties = self.model.penalties()
         self.optimizer = methods.build(run.method, self.model, run.setup.steps)
         self._set_mode("train")

@@ -66,5 +66,5 @@ def predict(model: Classifier, pictures: Sequence[str | Path]) -> list[Predictio
         pixels = decoding.pixels(paths[first : first + BATCH], model.mean.shape[1:])
         best = model(pixels.to(model.mean.device)).softmax(1).max(1)
         labels = [model.classes[index] for index in best.indices.tolist()]
-        predictions += map(Prediction, labels, best.values.tolist())
+        predictions += map(Prediction, labels, best.values.tolist(), strict=True)
     return predictions

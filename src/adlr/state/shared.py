@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import asdict
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ KEY = "adlr"
 FORMAT = 2
 
 # Python numbers by name. While a GPU or a compiled step works on them, one float64 tensor.
-Numbers: TypeAlias = dict[str, float] | Tensor
+type Numbers = dict[str, float] | Tensor
 
 
 class SharedState(TypedDict):

@@ -1,16 +1,16 @@
 """Parameters sorted into lists that one kernel can take."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from adlr.tensors.shards import local, placement
 
-Group: TypeAlias = dict[str, Any]
-Buffers: TypeAlias = dict[str, Any]
-Signature: TypeAlias = tuple[torch.Size, torch.dtype, torch.device]
+type Group = dict[str, Any]
+type Buffers = dict[str, Any]
+type Signature = tuple[torch.Size, torch.dtype, torch.device]
 
 PART = "part"  # the key of the index of the rate that a parameter takes
 CHUNK = 2**18  # elements in a temporary, unless one tensor alone is larger
@@ -34,13 +34,13 @@ class Bucket(NamedTuple):
         """This rank's part of tensors that are sharded as the parameters are."""
         return [local(tensor) for tensor in tensors] if placement(self.params[0]) else tensors
 
-    def split(self, key: Callable[[Tensor, Buffers], Hashable]) -> list["Bucket"]:
+    def split(self, key: Callable[[Tensor, Buffers], Hashable]) -> list[Bucket]:
         parts: dict[Hashable, list[int]] = {}
         for index, (param, state) in enumerate(zip(self.params, self.states, strict=True)):
             parts.setdefault(key(param, state), []).append(index)
         return [self._select(indices) for indices in parts.values()]
 
-    def chunks(self, limit: int = CHUNK) -> Iterator["Bucket"]:
+    def chunks(self, limit: int = CHUNK) -> Iterator[Bucket]:
         """Consecutive parts with `limit` weights at most, which keeps temporaries small."""
         start = total = 0
         for index, param in enumerate(self.params):
@@ -56,7 +56,7 @@ class Bucket(NamedTuple):
         grads = [grad.to(dtype) for grad in self.local(self.grads)]
         return list(torch._foreach_add(grads, self.local(self.params), alpha=l2)) if l2 else grads
 
-    def _select(self, indices: Sequence[int]) -> "Bucket":
+    def _select(self, indices: Sequence[int]) -> Bucket:
         params, grads, states = self[3:]
         return Bucket(
             self.group,

@@ -6,13 +6,12 @@ the step free of host reads.
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-Scalar: TypeAlias = float | Tensor
-Flag: TypeAlias = bool | Tensor
+type Scalar = float | Tensor
+type Flag = bool | Tensor
 
 
 def where(condition: Flag, if_true: Scalar, if_false: Scalar) -> Scalar:

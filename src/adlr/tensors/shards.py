@@ -2,13 +2,11 @@
 
 import math
 import traceback
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-Item = TypeVar("Item")
 
 ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 DEEPSPEED = tuple(
@@ -110,7 +108,7 @@ def all_reduce(tensor: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp
     return sent.to(tensor.device)
 
 
-def from_every_rank(items: list[Item], group: dist.ProcessGroup | None) -> list[Item]:
+def from_every_rank[Item](items: list[Item], group: dist.ProcessGroup | None) -> list[Item]:
     """Every rank's items, in the order of the ranks."""
     if group is None:
         return items

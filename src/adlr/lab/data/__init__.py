@@ -6,6 +6,7 @@ from adlr.lab.data import cifar10, folder, idx
 from adlr.lab.data.pictures import Pictures
 from adlr.lab.errors import InputError
 from adlr.lab.settings import NAMED_DATA
+lazy from adlr.lab.data import digits  # scikit-learn is slow to import
 
 FORMATS = ((idx.recognises, idx.read), (cifar10.recognises, cifar10.read))
 
@@ -15,8 +16,6 @@ def load(source: str, size: int | None = None) -> Pictures:
         _require_no_size(source, size)
         if source == "cifar10":
             return cifar10.read(cifar10.download())
-        from adlr.lab.data import digits  # scikit-learn is slow to import
-
         return digits.read()
     path = Path(source).expanduser()
     if not path.exists():

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,8 +11,6 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from adlr.lab.errors import InputError
-
-Found = TypeVar("Found")
 
 # Listed, since Pillow would hand some other formats to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
@@ -70,7 +67,7 @@ def _rgb(picture: Image.Image) -> Image.Image:
     return picture.convert("RGB")
 
 
-def _each(paths: Sequence[Path], action: Callable[[int, Image.Image], Found]) -> list[Found]:
+def _each[Found](paths: Sequence[Path], action: Callable[[int, Image.Image], Found]) -> list[Found]:
     """Tries every file before it fails, so that one message names the broken ones."""
     found: dict[int, Found] = {}
     broken = []

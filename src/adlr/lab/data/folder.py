@@ -44,7 +44,7 @@ def read(root: Path, size: int | None) -> Pictures:
     require_room(root, (len(paths), *shape))
     parts = decoding.pixels(paths, shape).split([len(split) for split in labelled])
     labels = (torch.tensor([label for _, label in split]) for split in labelled)
-    return Pictures(root.resolve().name, classes, *map(Split, parts, labels))
+    return Pictures(root.resolve().name, classes, *map(Split, parts, labels, strict=True))
 
 
 def pictures_in(paths: Sequence[Path]) -> list[Path]:

@@ -11,7 +11,7 @@ ALPHA, BETA = 5e-5, 0.75
 
 def within_channel_lrn(x: Tensor) -> Tensor:
     """x / (1 + α mean(x²))^β over each 3 x 3 patch, zero-padded."""
-    result: Tensor = _Lrn.apply(x)  # type: ignore[no-untyped-call]
+    result: Tensor = _Lrn.apply(x)
     return result
 
 
