@@ -168,3 +168,12 @@ def test_without_the_extra_it_says_how_to_install_it():
     assert done.returncode == 1
     assert 'pip install ".[lab]"' in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_process_that_has_trained_ends_in_silence():
+    done = python(
+        "import sys; sys.argv[1:] = ['train', '--steps', '2'];"
+        "from adlr.lab import garbage; from adlr.__main__ import main;"
+        "import torch._dynamo; garbage.collect(); main()"
+    )
+    assert (done.returncode, done.stderr) == (0, "")

@@ -23,11 +23,16 @@ def where(condition: Flag, if_true: Scalar, if_false: Scalar) -> Scalar:
 
 
 def minimum(a: Scalar, b: Scalar) -> Scalar:
-    return where(a < b, a, b)
+    # Not by `where`: the compiler expands each use of an operand, which doubles at every level.
+    if isinstance(a, Tensor):
+        return a.clamp(max=b)  # type: ignore[arg-type]
+    return b.clamp(max=a) if isinstance(b, Tensor) else min(b, a)
 
 
 def maximum(a: Scalar, b: Scalar) -> Scalar:
-    return where(a > b, a, b)
+    if isinstance(a, Tensor):
+        return a.clamp(min=b)  # type: ignore[arg-type]
+    return b.clamp(min=a) if isinstance(b, Tensor) else max(b, a)
 
 
 def clamp(low: Scalar, x: Scalar, high: Scalar) -> Scalar:
