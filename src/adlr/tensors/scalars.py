@@ -25,13 +25,13 @@ def where(condition: Flag, if_true: Scalar, if_false: Scalar) -> Scalar:
 def minimum(a: Scalar, b: Scalar) -> Scalar:
     # Not by `where`: the compiler expands each use of an operand, which doubles at every level.
     if isinstance(a, Tensor):
-        return a.clamp(max=b)  # type: ignore[arg-type]
+        return a.clamp(max=b)
     return b.clamp(max=a) if isinstance(b, Tensor) else min(b, a)
 
 
 def maximum(a: Scalar, b: Scalar) -> Scalar:
     if isinstance(a, Tensor):
-        return a.clamp(min=b)  # type: ignore[arg-type]
+        return a.clamp(min=b)
     return b.clamp(min=a) if isinstance(b, Tensor) else max(b, a)
 
 
