@@ -176,4 +176,6 @@ def test_a_process_that_has_trained_ends_in_silence():
         "from adlr.lab import garbage; from adlr.__main__ import main;"
         "import torch._dynamo; garbage.collect(); main()"
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    progress, *more = done.stderr.splitlines()
+    assert (done.returncode, more) == (0, [])
+    assert "100%" in progress
