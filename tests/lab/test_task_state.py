@@ -1,10 +1,14 @@
 """A task may keep state anywhere: no checkpoint and no other run changes its numbers."""
 
+import sys
 from pathlib import Path
+from types import ModuleType
 from unittest import mock
 
 import pytest
 from commandline import adlr, results
+
+from adlr.lab.own_task import _modules_in
 
 TASK = """
 import random, threading
@@ -99,3 +103,19 @@ def test_a_task_may_import_lazily():
         )
         adlr(f"train --task task.py:f --steps 4 --out {name}")
     assert results("lazy")["lazy"]["curves"] == results("plain")["plain"]["curves"]
+
+
+@pytest.mark.parametrize(
+    ("file", "own"),
+    [
+        ("near.py", True),
+        ("near/__init__.py", True),
+        ("near.cpython-315-x86_64-linux-gnu.so", False),
+        ("near.env/lib/near/__init__.py", False),
+    ],
+)
+def test_only_source_beside_a_task_counts_as_its_code(file, own, monkeypatch):
+    module = ModuleType("near")
+    module.__file__ = str(Path.cwd() / file)
+    monkeypatch.setitem(sys.modules, "near", module)
+    assert (module in _modules_in(Path.cwd())) == own

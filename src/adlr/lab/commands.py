@@ -10,7 +10,6 @@ from adlr.lab.resumable import is_resumable
 from adlr.lab.settings import Method, Request, Run, Setup, file_name
 from adlr.lab.task import Task
 from adlr.lab.train import Trainer, best_device
-lazy from adlr.lab import cluster, sweep  # Dask is slow to import
 
 
 def train(
@@ -52,6 +51,9 @@ def compare(
     workers: int | None,
     estimate: bool,
 ) -> None:
+    # Dask is slow to import, but must come before a task's folder, whose files could shadow it.
+    from adlr.lab import cluster, sweep
+
     setup, task = prepare(request)
     methods.require_buildable(cells, task.new_model())
     runs = [Run(setup, method, seed) for seed in range(seeds) for method in cells]

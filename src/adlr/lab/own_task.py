@@ -105,5 +105,6 @@ def _modules_in(folder: Path) -> list[ModuleType]:
 def _is_in(name: str, folder: Path) -> bool:
     """Whether this module is from the folder itself, and not from an environment inside it."""
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-    root = str(folder / name.partition(".")[0])
-    return isinstance(file, str) and file.startswith((root + os.sep, root + "."))
+    # As strings, since `is_relative_to` is slow for thousands of modules.
+    stem, root = str(file).rpartition(".")[0], str(folder / name.partition(".")[0])
+    return stem == root or stem.startswith(root + os.sep)
