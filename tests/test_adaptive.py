@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import bitsandbytes
 import pytest
 import pytorch_optimizer
 import torch
@@ -22,6 +23,7 @@ INNER = {
     "Lion": Lion,
     "SOAP": pytorch_optimizer.SOAP,
     "AdEMAMix": pytorch_optimizer.AdEMAMix,
+    "AdamW8bit": partial(bitsandbytes.optim.AdamW8bit, min_8bit_size=32),
     "SGDW": partial(pytorch_optimizer.SGDW, momentum=0.9),
 }
 
@@ -198,7 +200,24 @@ def test_a_low_bit_optimizer_keeps_its_state_and_its_tensor_lr(dtype):
     assert optimizer.param_groups[0]["lr"].equal(torch.tensor(1e-3))
 
 
-@pytest.mark.parametrize("name", ["Adagrad", "SOAP"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_bitsandbytes_gives_a_layer_its_own_settings(dtype):
+    torch.manual_seed(0)
+    model = nn.ModuleList(nn.Linear(128, 128, bias=False, dtype=dtype) for _ in range(4))
+    for layer in model[1:]:  # trained, so that they are stepped apart from the first
+        layer.weight.data.copy_(torch.randn(128, 4) @ torch.randn(4, 128) / 50)
+    manager = bitsandbytes.optim.GlobalOptimManager.get_instance()
+    manager.register_module_override(model[2], "weight", {"optim_bits": 32})
+    optimizer = adlr.Adaptive(bitsandbytes.optim.AdamW8bit(model.parameters()))
+    for weight in model.parameters():
+        weight.grad = torch.randn_like(weight)
+    optimizer.step()
+    manager.initialize()
+    sizes = [optimizer.state[weight]["state1"].element_size() for weight in model.parameters()]
+    assert sizes == [1, 1, 4, 1]
+
+
+@pytest.mark.parametrize("name", ["Adagrad", "SOAP", "AdamW8bit"])
 def test_bfloat16_weights_resume_exactly(name):
     model = network(dtype=torch.bfloat16)
     optimizer = adlr.Adaptive(INNER[name](model.parameters()))

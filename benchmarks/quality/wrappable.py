@@ -5,8 +5,6 @@ A builder takes (weights, rate, weight decay). Beside it stands the rate where i
 
 import pkgutil
 
-import torch
-
 from benchmarks.quality.rivals import L2_PER_DECAY
 
 
@@ -18,16 +16,11 @@ def builder(path, decay_scale=1.0, **settings):
     return build
 
 
-def eight_bit(weights, rate, decay):
-    torch.compiler.set_stance("force_eager")  # compiling it for every shape outlasts these runs
-    return builder("torchao.optim.AdamW8bit")(weights, rate, decay)
-
-
 OPTIMIZERS = {
     "lion": (builder("lion_pytorch.Lion", decay_scale=5.0), 1e-3),  # its authors advise 3 to 10
     "soap": (builder("pytorch_optimizer.SOAP"), 8e-3),
     "ademamix": (builder("pytorch_optimizer.AdEMAMix", weight_decouple=True), 4e-3),
-    "adamw-8-bit": (eight_bit, 4e-3),
+    "adamw-8-bit": (builder("bitsandbytes.optim.AdamW8bit"), 4e-3),
     "rmsprop": (builder("torch.optim.RMSprop", L2_PER_DECAY), 4e-3),
     "adagrad": (builder("torch.optim.Adagrad", L2_PER_DECAY), 0.032),
     "adafactor": (builder("torch.optim.Adafactor"), 0.032),

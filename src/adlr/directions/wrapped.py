@@ -27,6 +27,8 @@ class Wrapped(Direction):
         self.hidden_names: tuple[str, ...] = ()  # adlr's keys in the state
         self.step_size = KNOWN_STEP_SIZES.get(type(inner), 1.0)
         self.step_size_is_known = type(inner) in KNOWN_STEP_SIZES
+        # bitsandbytes would look for a layer's weight at its first step, and find only a stand-in.
+        getattr(inner, "check_overrides", lambda: None)()
         for param, state in inner.state.items():
             if _is_narrow(param):
                 state.update(_widened(state, param))
@@ -82,17 +84,25 @@ class Wrapped(Direction):
 
     @contextmanager
     def _showing(self, params: list[Tensor]) -> Iterator[None]:
-        """Lets the inner optimizer see only these parameters, and only its own state."""
+        """Lets the inner optimizer see only these parameters' gradients, and only its own state.
+
+        Every parameter keeps its place in its group, by which bitsandbytes finds its settings.
+        """
         groups = self.inner.param_groups
         everyone = [group["params"] for group in groups]
         with self._in_float32(params) as shown, self._hiding_our_state():
+            others = {param: param.grad for param, _ in members(groups) if param not in shown}
             try:
                 for group, own in zip(groups, everyone, strict=True):
-                    group["params"] = [shown[param] for param in own if param in shown]
+                    group["params"] = [shown.get(param, param) for param in own]
+                for param in others:
+                    param.grad = None
                 yield
             finally:
                 for group, own in zip(groups, everyone, strict=True):
                     group["params"] = own
+                for param, grad in others.items():
+                    param.grad = grad
 
     @contextmanager
     def _in_float32(self, params: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
