@@ -41,15 +41,21 @@ def batches(columns, size, seed):
             yield [column[rows] for column in columns]
 
 
+def device_for(workload):
+    return "cuda" if workload.real_size and torch.cuda.is_available() else "cpu"
+
+
 def autocast(workload):
-    return torch.autocast("cpu", torch.bfloat16, enabled=workload.real_size)
+    return torch.autocast(device_for(workload), torch.bfloat16, enabled=workload.real_size)
 
 
 @torch.no_grad()
 def held_out_score(workload, task):
     torch.manual_seed(0)  # the same noise and masks for every run
     size = HELD_OUT_BATCH if workload.real_size else len(task.held_out[0])
-    parts = zip(*(column.split(size) for column in task.held_out), strict=True)
+    device = device_for(workload)
+    parts = zip(*(column.to(device).split(size) for column in task.held_out), strict=True)
+    task.model.to(device)
     measure = task.score or (lambda *arguments: [task.loss(*arguments)])
     with autocast(workload):
         scores = torch.tensor([measure(task.model.eval(), *part) for part in parts])
@@ -63,7 +69,8 @@ def trainable(model):
 def train(workload, build_method, seed, steps, loss_scale=1.0):
     torch.manual_seed(seed)
     task = workload.task()
-    model, length = task.model.train(), Length(workload.declared or steps, steps)
+    device, length = device_for(workload), Length(workload.declared or steps, steps)
+    model = task.model.to(device).train()
     players = [
         (loss, trainable(part), build_method(part, trainable(part), length, workload.weight_decay))
         for part, loss in task.players or [(model, task.loss)]
@@ -72,7 +79,7 @@ def train(workload, build_method, seed, steps, loss_scale=1.0):
     for batch in islice(stream, steps):
         for loss_of, weights, method in players:
             with autocast(workload):
-                loss = loss_of(model, *batch)
+                loss = loss_of(model, *[column.to(device) for column in batch])
             if not math.isfinite(loss.item()):
                 return DIVERGED
             (loss * loss_scale).backward()
