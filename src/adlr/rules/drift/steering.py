@@ -175,9 +175,9 @@ def _gauge(
     # so far, or else vanishing gradients would raise the rate without end.
     lowest = maximum(state.step_size * FLOOR**steps, FLOOR**2 * longest)
     # A stride is the step size times a coherence, which momentum lets reach `most_coherent`. The
-    # longest is taken to lie halfway there, or else coherent steps would hold the rate down.
+    # longest is taken to lie a quarter of the way there, lest coherent steps hold the rate down.
     stride, most_coherent = maximum(usual, newest), sqrt((1 + run.momentum) / (1 - run.momentum))
-    step_size = maximum(minimum(stride, maximum(longest, stride) / sqrt(most_coherent)), lowest)
+    step_size = maximum(minimum(stride, maximum(longest, stride) / most_coherent**0.25), lowest)
     return state._replace(
         step_size=where(seen, step_size, state.step_size),
         stride=where(seen, stride, state.stride),
