@@ -94,6 +94,45 @@ def test_no_step_goes_far_past_the_ceiling_of_trained_weights(name):
         assert (weight - before).square().mean().sqrt() < adlr.diagnostics(reference)["ceiling"]
 
 
+@pytest.mark.parametrize("inner", [optim.RMSprop, optim.Adafactor])
+def test_steps_that_cancel_are_not_taken_for_short_ones(inner):
+    def ceiling(sign):
+        torch.manual_seed(0)
+        weight, base = nn.Parameter(0.02 * torch.randn(32, 32)), torch.randn(32, 32)
+        optimizer = adlr.Adaptive(inner([weight]), pretrained=True, total_steps=1_600)
+        for step in range(400):
+            weight.grad = base * sign(step)
+            optimizer.step()
+        return adlr.diagnostics(optimizer)["ceiling"]
+
+    on_noise = ceiling(lambda _: torch.randn(32, 32).sign())
+    assert ceiling(lambda step: (-1) ** step) == pytest.approx(on_noise, rel=0.25)
+
+
+def test_a_vocabulary_of_large_weights_does_not_hold_the_others_still():
+    def moved(scale):
+        torch.manual_seed(0)
+        weights = [nn.Parameter(0.02 * torch.randn(64, 64)) for _ in range(3)]
+        weights.append(nn.Parameter(scale * torch.randn(20_001, 2)))
+        before = weights[0].detach().clone()
+        optimizer = adlr.Adaptive(optim.Adafactor(weights), pretrained=True, total_steps=40)
+        for _ in range(40):
+            for weight in weights:
+                weight.grad = 1e-3 * torch.randn_like(weight)
+            optimizer.step()
+        return (weights[0] - before).std().item()
+
+    assert moved(20) == pytest.approx(moved(0.02), rel=0.1)
+
+
+def test_lions_long_memory_lowers_its_rate():
+    def rate(betas):
+        model = network()
+        return train(model, adlr.Adaptive(Lion(model.parameters(), betas=betas)), 1)[0]
+
+    assert rate((0.9, 0.99)) == pytest.approx(rate((0.9, 0.9)) / 10**0.5)
+
+
 def test_weight_decay_does_not_erase_weights_whose_rate_is_in_small_units():
     model = network()
     inner = Scaled(model.parameters(), 1e-4)

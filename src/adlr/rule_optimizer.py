@@ -105,7 +105,7 @@ class RuleOptimizer(Optimizer):
         # A recorded step runs no Python when it is replayed, so it always measures, then masks.
         recorded = hardware.is_recorded(device)
         step = clock.step if recorded else shared["host_step"] + 1
-        due = shared["adapt"] and rule.due(step - shared["admitted"])
+        due = shared["adapt"] and rule.due(step - shared["admitted"], direction)
         sums = self._measure(assignments, list(states), due, buckets is None, device, on_host)
         if sums is None:
             return False

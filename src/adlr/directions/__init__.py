@@ -26,6 +26,10 @@ class Direction:
         """How much of a gradient is left to act after each step."""
         raise NotImplementedError
 
+    def memory(self, group: Group) -> float:
+        """How much farther the weights drift in the long run than the momentum shows."""
+        return 1.0
+
     def apply(self, moves: list[tuple[Bucket, Scalar]], valid: Flag) -> None:
         """Moves each bucket at its rate. It changes nothing if `valid` is a false tensor."""
         for bucket, lr in moves:

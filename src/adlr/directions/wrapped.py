@@ -41,6 +41,11 @@ class Wrapped(Direction):
         given = group.get("momentum"), (group.get("betas") or [None])[0], group.get("beta1")
         return float(next((beta for beta in given if beta and beta < 1), 0.0))
 
+    def memory(self, group: Group) -> float:
+        """With no `eps` there is no second moment: the last beta is a long memory, as Lion's."""
+        betas = [] if group.get("eps") else group.get("betas") or []
+        return float(max(1, (1 - betas[0]) / (1 - betas[-1])) ** 0.5) if len(betas) else 1.0
+
     def apply(self, moves: list[tuple[Bucket, Scalar]], valid: Flag) -> None:
         """One step of the inner optimizer, or more if a group holds weights of several rates."""
         by_group: dict[int, dict[int, list[tuple[Bucket, Scalar]]]] = {}

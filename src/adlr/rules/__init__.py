@@ -23,6 +23,7 @@ class Run(NamedTuple):
     step_size: float | None
     step_size_is_known: bool
     momentum: float
+    memory: float
     l2: float
     weight_decay: float  # the largest of any group, whether L2 or decoupled
 
@@ -63,7 +64,7 @@ class Rule(Protocol):
     ) -> tuple[list[int], list[Any]]:
         """Gives a part to each parameter that has none. Returns everyone's, and the new states."""
 
-    def due(self, step: Scalar) -> Flag:
+    def due(self, step: Scalar, direction: Direction) -> Flag:
         """Whether this step, counted from the last admission, is measured."""
 
     def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> Tensor:
@@ -109,7 +110,7 @@ class OneRate:
     ) -> tuple[list[int], list[Any]]:
         return [0] * len(members), states
 
-    def due(self, step: Scalar) -> Flag:
+    def due(self, step: Scalar, direction: Direction) -> Flag:
         return True
 
     def pace(self, state: Any, squared_gradient: Scalar, run: Run) -> Any:

@@ -95,6 +95,7 @@ def run_of(shared: SharedState, clock: Clock, direction: Direction, groups: list
         direction.step_size,
         direction.step_size_is_known,
         direction.momentum(groups[0]),
+        direction.memory(groups[0]),
         direction.l2(groups[0]),
         max([float(group.get("weight_decay") or 0) for group in groups]),
     )

@@ -18,9 +18,13 @@ def is_matrix(weight: Tensor) -> bool:
     return weight.ndim > 1 and 1 < weight.shape[0] < weight.numel()
 
 
+def is_vocabulary(weight: Tensor) -> bool:
+    return weight.ndim > 1 and weight.shape[0] > MOST_ROWS
+
+
 def is_hidden_by_shape(weight: Tensor) -> bool:
     """The guess for bare parameters: a matrix, unless it has the rows of a vocabulary."""
-    return is_matrix(weight) and weight.shape[0] <= MOST_ROWS
+    return is_matrix(weight) and not is_vocabulary(weight)
 
 
 def looks_stacked(weight: Tensor) -> bool:

@@ -19,12 +19,15 @@ from adlr.rules.drift.steering import DriftState
 from adlr.schedule import Clock
 from adlr.tensors.buckets import Bucket, Buffers, zeros
 from adlr.tensors.kernels import blend, either, scale
+from adlr.tensors.matrices import is_vocabulary
 from adlr.tensors.reductions import flatten
 from adlr.tensors.scalars import Flag, Scalar, minimum, where
 from adlr.tensors.shards import from_every_rank, is_flat_shard
 
 SPARSEST = 17  # steps between measurements, in the end; a prime, so as not to beat with epochs
 THINNING = 25  # steps after which that interval grows by one
+# A vocabulary's steps can be far longer or rarer than the others, so they count only if alone.
+VOCABULARY_SAY = 1e-12
 DESCRIPTIONS = {
     "fresh": "Weights taken as fresh",
     "trained": "Weights taken as trained",
@@ -39,7 +42,7 @@ class Drift:
     name: ClassVar[str] = "drift"
     parts: ClassVar[tuple[str, ...]] = survey.PARTS
     State: ClassVar[Any] = DriftState
-    sums: ClassVar[int] = 5
+    sums: ClassVar[int] = 6
     moves_after_step: ClassVar[bool] = False
     starts_at_lr: ClassVar[bool] = False
     buffer_names: ClassVar[tuple[str, ...]] = SAMPLED
@@ -92,8 +95,10 @@ class Drift:
                 states[part] = states[part]._replace(rate=old, handed_over=old, warmed=1.0)
         return [parts[facts] for facts in own], states
 
-    def due(self, step: Scalar) -> Flag:
-        return step % minimum(SPARSEST, 1 + step // THINNING) == 0
+    def due(self, step: Scalar, direction: Direction) -> Flag:
+        """Two steps in a row show the length of one, if that is not known."""
+        in_a_row = 1 if direction.step_size_is_known else 2
+        return step % minimum(SPARSEST, 1 + step // THINNING) < in_a_row
 
     def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> Tensor:
         rows = []
@@ -104,10 +109,13 @@ class Drift:
             if l2 := direction.l2(bucket.group):
                 g, turned = g.add(w, alpha=l2), turned.add_(moved, alpha=l2)
             count = w.new_full((), len(w))
-            sums = g @ behind, turned @ moved, behind @ behind, moved @ moved, count
+            squares, gauged = moved @ moved, count
+            if is_vocabulary(sample.bucket.params[0]) and not direction.step_size_is_known:
+                squares, gauged = VOCABULARY_SAY * squares, VOCABULARY_SAY * count
+            sums = g @ behind, turned @ moved, behind @ behind, squares, gauged, count
             rows.append(torch.stack(sums) * sample.multiplicity)
         total = torch.stack(rows).sum(0)
-        scale([total[-1:]], share**2)  # the count alone: distances hold the share already
+        scale([total[-2:]], share**2)  # the counts alone: distances hold the share already
         return total
 
     def advance(self, state: DriftState, sums: list[Scalar], run: Run) -> DriftState:

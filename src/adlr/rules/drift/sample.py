@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from adlr.tensors.buckets import CHUNK, Bucket, Buffers
+from adlr.tensors.matrices import is_vocabulary
 from adlr.tensors.rounding import ROUNDING_ERROR, is_compensated
 from adlr.tensors.shards import is_flat_shard, placement, process_groups
 
@@ -62,7 +63,10 @@ class Sample(NamedTuple):
 
 
 def samples(bucket: Bucket) -> Iterator[Sample]:
-    for part in bucket.split(lambda w, state: (_stride(w, state), placement(state["anchor"]))):
+    def kind(param: Tensor, state: Buffers) -> Any:
+        return _stride(param, state), placement(state["anchor"]), is_vocabulary(param)
+
+    for part in bucket.split(kind):
         stride = _stride(part.params[0], part.states[0])
         for chunk in part.chunks(CHUNK * stride):
             yield Sample(chunk, stride)

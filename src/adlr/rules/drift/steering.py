@@ -3,6 +3,7 @@
 A relative rate is a step over the size of the weights. These twelve numbers are all that is tuned.
 """
 
+import math
 from typing import NamedTuple
 
 from adlr.rules import Run
@@ -73,9 +74,9 @@ class DriftState(NamedTuple):
     usual_gradient: Scalar = 0.0  # root mean squares, for SGD alone
     recent_gradient: Scalar = 0.0
     # For an optimizer whose step size is not known.
-    step_size: Scalar = 0.0  # how far a unit of rate moves a weight, beside Adam
-    stride: Scalar = 0.0  # how far it does now, beside Adam on noise
-    longest_stride: Scalar = 0.0  # since our own warm-up
+    step_size: Scalar = 0.0  # how far a unit of rate moves a weight, beside Adam on noise
+    stride: Scalar = 0.0  # the same over single steps,
+    longest_stride: Scalar = 0.0  # and the most since our own warm-up
     usual_distance: Scalar = 0.0  # running means
     usual_path: Scalar = 0.0
     was_held: Scalar = 0.0  # 1 if the path misses some steps since the last measurement
@@ -108,7 +109,7 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
 
 
 def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
-    along, bend, away, moved, count = sums
+    along, bend, away, moved, gauged, count = sums
     first, age = state.measured_at == 0, minimum(state.age + 1, HORIZON)
     steps = state.age + 1 - state.measured_at
     pull = where(first, 1.0, TRAIL * steps / (age + TRAIL * steps))
@@ -119,7 +120,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     jitter = where(first, 0.0, lerp(state.jitter, bend / spent, pull))
     signal = where(jitter > 0, ratio(agreement, jitter), where(agreement < 0, -1.0, 1.0))
 
-    distance = sqrt(ratio(moved, count))
+    distance = sqrt(ratio(moved, gauged))
     speed = where(first, 1.0, minimum(1.0, ratio(distance, state.path)))
     speed_of_noise = sqrt(steps - 2 * beta * spent / (1 - beta**2)) / steps
     coherence = lerp(state.coherence, speed / speed_of_noise, pull)
@@ -128,7 +129,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     if not run.step_size_is_known:
         seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (count > 0)
         state = _gauge(state, distance / speed_of_noise, steps, pull, seen, run)
-        damping = maximum(1.0, ratio(state.stride, state.step_size))
+        damping = where(state.fresh > 0, _allowance(state._replace(signal=signal), run), 1.0)
     leeway = (1 + state.fresh * age / HORIZON) / damping
     if run.step_size is None:
         # Steps that are too short point one way too, so damping a fresh body's would hold it down.
@@ -170,22 +171,35 @@ def _gauge(
     usual_distance = lerp(state.usual_distance, plausible, pull)
     usual_path = lerp(state.usual_path, state.path, pull)
     usual, newest = ratio(usual_distance, usual_path), ratio(distance, state.path)
+    # Steps that are too long cancel, so only a single one shows their length.
+    plausible = minimum(newest, state.step_size / FLOOR)
+    single = lerp(state.stride, plausible, where(seen & (steps == 1), FLOOR, 0.0))
     longest = maximum(state.longest_stride, where(state.age < _warm_up(run), 0.0, usual))
     # It rises at once. It falls by steps, since some optimizers hardly move at first, and only
-    # so far, or else vanishing gradients would raise the rate without end.
-    lowest = maximum(state.step_size * FLOOR**steps, FLOOR**2 * longest)
-    # A stride is the step size times a coherence, which momentum lets reach `most_coherent`. The
-    # longest is taken to lie a quarter of the way there, lest coherent steps hold the rate down.
-    stride, most_coherent = maximum(usual, newest), sqrt((1 + run.momentum) / (1 - run.momentum))
-    step_size = maximum(minimum(stride, maximum(longest, stride) / most_coherent**0.25), lowest)
+    # so far, or else dead units and vanishing gradients would raise the rate without end.
+    least = maximum(single, FLOOR * longest) / _middling(run)
+    newest = where(steps == 1, newest / _middling(run), newest)
+    step_size = maximum(maximum(usual, newest), maximum(least, state.step_size * FLOOR**steps))
     return state._replace(
         step_size=where(seen, step_size, state.step_size),
-        stride=where(seen, stride, state.stride),
+        stride=single,
         longest_stride=longest,
         usual_distance=usual_distance,
         usual_path=usual_path,
         was_held=0.0,
     )
+
+
+def _allowance(state: DriftState, run: Run) -> Scalar:
+    """Makes up for the coherence in a measured step size, while the weights do travel."""
+    middling = _middling(run)
+    travelling = clamp(0.0, state.signal / SLACK, 1.0)
+    return where(state.fresh > 0, lerp(1.0, middling, travelling) / run.memory, sqrt(middling))
+
+
+def _middling(run: Run) -> float:
+    """The geometric middle of the coherence that momentum allows."""
+    return math.sqrt(math.sqrt((1 + run.momentum) / (1 - run.momentum)))
 
 
 def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
@@ -204,7 +218,7 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     elif not run.step_size_is_known:
         guess = UNKNOWN_STEP_SIZE * maximum(1.0, sqrt(ratio(squared_gradient, state.weights)))
         step_size = where(step_size > 0, step_size, guess)
-        unit, handed_over = size / step_size, 0.0
+        unit, handed_over = _allowance(state, run) * size / step_size, 0.0
     inherited = ratio(handed_over, unit * warmed)
     relative = where(inherited > 0, inherited, state.relative_rate)
     rate, allowed = relative * warmed * unit, relative * warmed * size * decay
