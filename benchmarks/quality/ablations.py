@@ -1,7 +1,10 @@
-"""`drift` with one mechanism taken out at a time, as patches that last for one run."""
+"""`drift` with one mechanism taken out at a time, as patches that last for one step."""
 
 from unittest import mock
 
+import torch
+
+import adlr
 from adlr.rules.drift import steering, survey
 
 
@@ -41,3 +44,18 @@ WITHOUT = {
     "gentleness": _never_gentle,
     "head-rate": _one_part,
 }
+
+
+class Without(adlr.AdLRAdamW):
+    def __init__(self, params, mechanism, **options):
+        super().__init__(params, **options)
+        self.patch = WITHOUT[mechanism]
+
+    def step(self):
+        with self.patch():
+            super().step()
+
+
+class InBfloat16(adlr.AdLRAdamW):
+    def __init__(self, params, **options):
+        super().__init__(torch.nn.ParameterList(params).bfloat16().parameters(), **options)

@@ -1,45 +1,57 @@
 """Runs that are not one steady fit: the data or the weights change, or the loss misleads."""
 
-from itertools import chain, islice
+from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import nn
 
+from adlr.lab.randomness import CPU
+from adlr.lab.tasks.objective import Convention, Objective
 from benchmarks.quality import data, networks, tasks
 
-CHANGE = 0.6  # the part of the run before the data changes, or the body is unfrozen
+
+def in_two_stages(task, first_steps, batch_for):
+    """`batch_for` gets the model and a training batch, and whether the first stage is over."""
+
+    def loss(model, batch):
+        model.steps = getattr(model, "steps", 0) + 1
+        *inputs, labels = batch_for(model, batch, model.steps > first_steps)
+        return F.cross_entropy(getattr(outputs := model(*inputs), "logits", outputs), labels)
+
+    def metrics(model, batches):
+        return Objective(task, Convention(), CPU).score(model, lambda: batches)
+
+    return replace(task, batch_loss=loss, metrics=metrics)
 
 
-def changing(task, change):
+def changing(task, first_steps, change):
     """`change` gives another task's batch for one of this task's. Only that task is scored."""
+    task = replace(task, test=change(*task.test))
+    return in_two_stages(
+        task, first_steps, lambda _, batch, late: change(*batch) if late else batch
+    )
 
-    def stream(batches, steps):
-        return chain(islice(batches, round(CHANGE * steps)), (change(*b) for b in batches))
 
-    return task._replace(stream=stream, held_out=change(*task.held_out))
-
-
-def shuffled_pixels():
+def shuffled_pixels(first_steps):
     order = torch.randperm(196, generator=torch.Generator().manual_seed(0))
-    task = tasks.classify(networks.mlp(196, 128, 128, 10), data.fashion())
-    return changing(task, lambda x, y: (x.flatten(1)[:, order], y))
+    task = tasks.classify(partial(networks.mlp, 196, 128, 128, 10), data.fashion())
+    return changing(task, first_steps, lambda x, y: (x.flatten(1)[:, order], y))
 
 
-def turned_pictures():
-    task = tasks.classify(networks.plain_cnn(), data.cifar())
-    return changing(task, lambda x, y: (-x.mT, (y + 3) % 10))
+def turned_pictures(first_steps):
+    task = tasks.classify(networks.plain_cnn, data.cifar())
+    return changing(task, first_steps, lambda x, y: (-x.mT, (y + 3) % 10))
 
 
-def unfreezing(task, head):
-    def stream(batches, steps):
-        task.model.requires_grad_(False).get_submodule(head).requires_grad_(True)
-        yield from islice(batches, round(CHANGE * steps))
-        task.model.requires_grad_(True)
-        yield from batches
+def unfreezing(task, head, first_steps):
+    def batch_for(model, batch, late):
+        model.requires_grad_(late).get_submodule(head).requires_grad_(True)
+        return batch
 
-    return task._replace(stream=stream)
+    return in_two_stages(task, first_steps, batch_for)
 
 
 def _fitted(model, x, y):
@@ -49,18 +61,18 @@ def _fitted(model, x, y):
 
 def fitted_digits():
     x, y = map(torch.tensor, load_digits(return_X_y=True))
-    return _fitted(networks.mlp(64, 48, 48, 10), x.float() / 16, y)
+    return _fitted(partial(networks.mlp, 64, 48, 48, 10), x.float() / 16, y)
 
 
 def fitted_pictures():
-    return _fitted(networks.pooled_cnn(), *data.fashion()[0])
+    return _fitted(networks.pooled_cnn, *data.fashion()[0])
 
 
 def product(factors, activation):
     """Nothing linear predicts a product of inputs, so the loss starts on a plateau."""
     x = torch.randn(6_000, 8, generator=torch.Generator().manual_seed(0))
     splits = data.split_rows(torch.column_stack([x, x[:, :factors].tanh().prod(1)]), 2_000)
-    model = networks.mlp(8, *[64] * (factors - 1), 1, activation=activation)
+    model = partial(networks.mlp, 8, *[64] * (factors - 1), 1, activation=activation)
     return tasks.regress(model, *(rows.split(8, 1) for rows in splits))
 
 
@@ -76,31 +88,31 @@ class WithCategory(nn.Module):
         return self.layers(torch.cat([x, self.table((x.sum(1) * 10).long() % 50)], 1))
 
 
-def gan(generator, critic):
+def gan(players):
     """Scored by the Fréchet distance between real and made pictures, at 7 x 7."""
 
-    def made(count):
-        return generator(torch.randn(count, 32)).sigmoid().view(-1, 1, 14, 14)
+    def made(model, count):
+        return model.generator(torch.randn(count, 32)).sigmoid().view(-1, 1, 14, 14)
 
-    def critic_loss(_, real):
-        return (F.softplus(-critic(real)) + F.softplus(critic(made(len(real)).detach()))).mean()
+    def critic_loss(model, real):
+        fake = made(model, len(real)).detach()
+        return (F.softplus(-model.critic(real)) + F.softplus(model.critic(fake))).mean()
 
-    def generator_loss(_, real):
-        return F.softplus(-critic(made(len(real)))).mean()
+    def generator_loss(model, real):
+        return F.softplus(-model.critic(made(model, len(real)))).mean()
 
-    def distance(_, real):
-        a, b = (F.avg_pool2d(x, 2).flatten(1).double().T for x in (real, made(len(real))))
+    def distance(model, real):
+        a, b = (F.avg_pool2d(x, 2).flatten(1).double().T for x in (real, made(model, len(real))))
         shared = torch.linalg.eigvals((a.cov() @ b.cov()).nan_to_num()).abs().sqrt().sum()
         return (a.mean(1) - b.mean(1)).square().sum() + (a.cov() + b.cov()).trace() - 2 * shared
 
-    splits = ((x,) for x, _ in data.fashion())
-    players = (critic, critic_loss), (generator, generator_loss)
-    return tasks.Task(nn.ModuleList([generator, critic]), distance, *splits, players=players)
+    task = tasks.by_loss(players, distance, *(x for x, _ in data.fashion()))
+    return replace(task, batch_loss={"critic": critic_loss, "generator": generator_loss})
 
 
 def mlp_gan():
     critic = networks.mlp(196, 128, 128, 1, activation=lambda: nn.LeakyReLU(0.2))
-    return gan(networks.mlp(32, 128, 128, 196), critic)
+    return nn.ModuleDict({"generator": networks.mlp(32, 128, 128, 196), "critic": critic})
 
 
 def conv_gan():
@@ -112,4 +124,4 @@ def conv_gan():
         *(nn.Conv2d(1, 16, 4, 2, 1), nn.LeakyReLU(0.2), nn.Conv2d(16, 32, 3, 2), nn.LeakyReLU(0.2)),
         networks.mlp(288, 1),
     )
-    return gan(generator, critic)
+    return nn.ModuleDict({"generator": generator, "critic": critic})

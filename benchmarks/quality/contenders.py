@@ -1,121 +1,50 @@
-"""Every optimizer in the benchmark, and how its rate is chosen."""
+"""Every optimizer in the benchmark as `adlr compare` takes it, and where its search begins.
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache, partial
-from typing import NamedTuple
+In the braces go a workload's decoupled weight decay, or the L2 that stands for it.
+"""
 
-from transformers import get_linear_schedule_with_warmup
-
-import adlr
-from adlr.optimizers import BETAS, EPS
-from benchmarks.quality import rivals, wrappable
 from benchmarks.quality.ablations import WITHOUT
-from benchmarks.quality.training import Method
-from benchmarks.quality.workloads import WORKLOADS
 
-
-class Contender(NamedTuple):
-    build: Callable[..., Method]
-    rate: float  # the one it runs with, or where its grid search begins
-    tuned: bool = False
-    length: float = 1.0  # of the workload's steps
-    loss_scale: float = 1.0
-    patch: Callable = nullcontext
-
-
-def ours_sgd(rate, model, weights, length, decay):
-    l2 = decay * rivals.L2_PER_DECAY
-    return Method([adlr.AdLR(weights, rate, weight_decay=l2, total_steps=length.declared).step])
-
-
-def ours_adamw(rate, model, weights, length, decay):
-    return Method(
-        [adlr.AdLRAdamW(weights, rate, weight_decay=decay, total_steps=length.declared).step]
-    )
-
-
-def ours_in_bfloat16(rate, model, *rest):
-    return ours_adamw(rate, model.bfloat16(), *rest)
-
-
-def ours_muon(rate, model, weights, length, decay):
-    return Method(
-        [adlr.AdLRMuon(model, rate, weight_decay=decay, total_steps=length.declared).step]
-    )
-
-
-def ours_around(build, rate, model, weights, length, decay):
-    return Method([adlr.Adaptive(build(weights, rate, decay), total_steps=length.declared).step])
-
-
-def open_ended(rate, model, weights, length, decay, average):
-    optimizer = adlr.AdLRAdamW(weights, rate, weight_decay=decay, average=average)
-
-    def finish():
-        with adlr.averaged(optimizer):
-            means = [weight.detach().clone() for weight in weights]
-        for weight, mean in zip(weights, means, strict=True):
-            weight.data.copy_(mean)
-
-    return Method([optimizer.step], finish, averages=True) if average else Method([optimizer.step])
-
-
-def scheduled(rate, model, weights, length, decay, warm_up):
-    optimizer = adlr.AdLRAdamW(weights, rate, weight_decay=decay)
-    schedule = get_linear_schedule_with_warmup(
-        optimizer, round(warm_up * length.taken), length.declared
-    )
-    return Method([optimizer.step, schedule.step])
-
-
-RIVALS = {
-    "adamw": Contender(rivals.adamw, 4e-3, tuned=True),
-    "muon": Contender(rivals.muon, 4e-3, tuned=True),
-    "sgd": Contender(rivals.sgd, 0.064, tuned=True),
-    "schedule-free": Contender(rivals.schedule_free, 8e-3, tuned=True),
-    "schedule-free-2.5e-3": Contender(rivals.schedule_free, 2.5e-3),
-    "prodigy": Contender(rivals.prodigy, 1e-6),
-    "d-adaptation": Contender(rivals.d_adaptation, 1e-6),
-    "dog": Contender(rivals.dog, 1e-6),
-    "mechanic": Contender(rivals.mechanic, 1e-8),
-}
+HERE, DECAY, L2 = "benchmarks.quality", "weight_decay={decay}", "weight_decay={l2}"
 WRAPPABLE = {
-    name: Contender(partial(rivals.scheduled, build), first_rate, tuned=True)
-    for name, (build, first_rate) in wrappable.OPTIMIZERS.items()
+    "lion": ("lion_pytorch.Lion,weight_decay={fivefold}", 1e-3),  # its authors advise 3 to 10
+    "soap": (f"pytorch_optimizer.SOAP,{DECAY}", 8e-3),
+    "ademamix": (f"pytorch_optimizer.AdEMAMix,weight_decouple=true,{DECAY}", 4e-3),
+    "adamw-8-bit": (f"bitsandbytes.optim.AdamW8bit,{DECAY}", 4e-3),
+    "rmsprop": (f"torch.optim.RMSprop,{L2}", 4e-3),
+    "adagrad": (f"adagrad,{L2}", 0.032),
+    "adafactor": (f"torch.optim.Adafactor,{DECAY}", 0.032),
+    "nadam": (f"torch.optim.NAdam,decoupled_weight_decay=true,{DECAY}", 4e-3),
 }
-ABLATIONS = {
-    "adamw-our-betas": Contender(partial(rivals.adamw, betas=BETAS, eps=EPS), 4e-3, tuned=True),
-    "adamw-constant": Contender(rivals.constant_adamw, 4e-3, tuned=True),
+TUNED = {
+    "adamw": (f"adamw,{DECAY}", 4e-3),
+    "muon": (f"muon,{DECAY}", 4e-3),
+    "sgd": (f"sgd,{L2}", 0.064),
+    "schedule-free": (f"schedule-free,{DECAY}", 8e-3),
+    "adamw-our-betas": (f"adamw,betas=(0.85,0.99),eps=1e-12,{DECAY}", 4e-3),
+    "adamw-constant": (f"adamw,schedule=constant,{DECAY}", 4e-3),
+    **WRAPPABLE,
 }
-OURS = {
-    "adlr-adamw": Contender(ours_adamw, 1e-3),
-    "adlr-muon": Contender(ours_muon, 1e-3),
-    "adlr-muon-half": Contender(ours_muon, 1e-3, length=0.5),
-    "adlr-sgd": Contender(ours_sgd, 1e-3),
-    **{
-        f"adaptive-{name}": Contender(partial(ours_around, build), 1e-3)
-        for name, (build, _) in wrappable.OPTIMIZERS.items()
-    },
+UNTUNED = {
+    "schedule-free-2.5e-3": f"schedule-free,lr=2.5e-3,{DECAY}",
+    "prodigy": f"prodigy,{DECAY}",
+    "d-adaptation": f"dadaptation.DAdaptAdam,lr=1,decouple=true,{DECAY}",
+    "dog": f"{HERE}.rivals.AveragedDoG,lr=1,schedule=None,reps_rel={{first_distance}},{L2}",
+    "mechanic": f"{HERE}.rivals.Mechanic,lr=1,{DECAY}",
+    "adlr-sgd": f"adlr,{L2}",
+    **{name: f"{name},{DECAY}" for name in ("adlr-auto", "adlr-adamw", "adlr-muon")},
+    **{f"adaptive-{k}": text.replace(",", ":drift,", 1) for k, (text, _) in WRAPPABLE.items()},
 }
 VARIANTS = {
-    "adlr-adamw-averaged": Contender(partial(open_ended, average=True), 1e-3),
-    "adlr-adamw-no-end": Contender(partial(open_ended, average=False), 1e-3),
-    "adlr-adamw-linear": Contender(partial(scheduled, warm_up=0.0), 1e-3),
-    "adlr-adamw-warm-linear": Contender(partial(scheduled, warm_up=0.1), 1e-3),
-    "adlr-adamw-bfloat16": Contender(ours_in_bfloat16, 1e-3),
-    "adlr-adamw-loss-1e-3": Contender(ours_adamw, 1e-3, loss_scale=1e-3),
-    "adlr-adamw-loss-1e3": Contender(ours_adamw, 1e-3, loss_scale=1e3),
-    **{f"without-{name}": Contender(ours_adamw, 1e-3, patch=p) for name, p in WITHOUT.items()},
+    "adlr-adamw-averaged": f"adlr-adamw,total_steps=None,average=true,{DECAY}",
+    "adlr-adamw-no-end": f"adlr-adamw,total_steps=None,{DECAY}",
+    "adlr-adamw-linear": f"adlr-adamw,total_steps=None,schedule=decay,{DECAY}",
+    "adlr-adamw-bfloat16": f"{HERE}.ablations.InBfloat16:drift,{DECAY}",
+    **{f"without-{m}": f"{HERE}.ablations.Without:drift,mechanism={m!r},{DECAY}" for m in WITHOUT},
 }
-CONTENDERS = RIVALS | WRAPPABLE | ABLATIONS | OURS | VARIANTS
-AUTO = "adlr-auto"  # no runs of its own: it stands for the class that `adlr.auto` chooses
+CONTENDERS = TUNED | {name: (text, None) for name, text in (UNTUNED | VARIANTS).items()}
 
 
-@cache
-def resolve(name, workload):
-    if name != AUTO:
-        return name
-    task = WORKLOADS[workload].task()
-    (chosen,) = {type(adlr.auto(model)) for model, _ in task.players or [(task.model, None)]}
-    return {adlr.AdLRAdamW: "adlr-adamw", adlr.AdLRMuon: "adlr-muon"}[chosen]
+def reference_of(name):
+    """The optimizer by whose scores this one's are divided."""
+    return "adlr-adamw" if name in VARIANTS else name.partition("adaptive-")[2] or "adamw"

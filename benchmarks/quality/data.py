@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from adlr.lab.data import cifar10, idx
+from adlr.lab.tasks.data import cifar10, idx
 
 STDLIB_SHA256 = "67b57e333edbb49846cffdb6993816cf92ba7be9540dd43cb5b7a730b2ec81ae"
 PACKAGES = ("asyncio", "email", "logging", "multiprocessing", "unittest", "xml")

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributions import Categorical
 
-from benchmarks.quality import networks, tasks
+from adlr.lab.task import Task
+from benchmarks.quality import networks
 
-CARTS, HORIZON, EPOCHS, MINIBATCHES, LONGEST = 16, 32, 4, 4, 500
+CARTS, HORIZON, EPOCHS, MINIBATCHES, LONGEST, EPISODES = 16, 32, 4, 4, 500, 64
 DISCOUNT, TRACE, CLIP = 0.99, 0.95, 0.2
 
 
@@ -64,19 +65,22 @@ def _loss(model, states, actions, log_odds, gains, returns):
     return error / 4 - surrogate - 0.01 * choice.entropy().mean()
 
 
-def balance(width, pole, orthogonal):
-    """The loss is 500 over the mean return, and the accuracy that return in percent of 500."""
+def _networks(width, orthogonal):
     heads = {"policy": 2, "value": 1}
     model = nn.ModuleDict(
         {name: networks.mlp(4, width, width, n, activation=nn.Tanh) for name, n in heads.items()}
     )
-    if orthogonal:
-        for name, gain in (("policy", 0.01), ("value", 1.0)):
-            for layer, scale in zip(model[name][1::2], (2**0.5, 2**0.5, gain), strict=True):
-                nn.init.orthogonal_(layer.weight, scale)
-                nn.init.zeros_(layer.bias)
+    for name, gain in (("policy", 0.01), ("value", 1.0)) * orthogonal:
+        for layer, scale in zip(model[name][1::2], (2**0.5, 2**0.5, gain), strict=True):
+            nn.init.orthogonal_(layer.weight, scale)
+            nn.init.zeros_(layer.bias)
+    return model
 
-    def stream(*_):
+
+def balance(width, pole, orthogonal):
+    """The loss is 500 over the mean return, and the accuracy that return as a share of 500."""
+
+    def play(model):
         carts = Carts(CARTS, pole)
         while True:
             columns = _experience(model, carts)
@@ -84,10 +88,14 @@ def balance(width, pole, orthogonal):
                 for rows in torch.randperm(CARTS * HORIZON).chunk(MINIBATCHES):
                     yield [column[rows] for column in columns]
 
-    def score(model, episodes):
-        carts = Carts(len(episodes), pole)
+    def loss(model, _):  # its batches come from its own play
+        return _loss(model, *next(vars(model).setdefault("play", play(model))))
+
+    def metrics(model, _):
+        carts = Carts(EPISODES, pole)
         ends = [carts.push(_choice(model, carts.state).sample()) for _ in range(LONGEST)]
         mean_return = (torch.stack(ends).float().argmax(0) + 1.0).mean()
-        return LONGEST / mean_return, 100 * mean_return / LONGEST
+        return {"loss": LONGEST / mean_return, "accuracy": mean_return / LONGEST}
 
-    return tasks.Task(model, _loss, (), (torch.arange(64),), score, stream)
+    unused = torch.arange(4).chunk(2)
+    return Task(lambda: _networks(width, orthogonal), *unused, batch_loss=loss, metrics=metrics)

@@ -4,6 +4,7 @@ from copy import deepcopy
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 BERT = "google/bert_uncased_L-2_H-128_A-2"
@@ -19,7 +20,10 @@ def load(kind, name, **options):
     return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32, **options)
 
 
-_load = cache(load)
+@cache
+def _load(kind, name):
+    with torch.random.fork_rng(devices=[]):  # or a process's first run would draw other numbers
+        return load(kind, name)
 
 
 def _cut(model, vocabulary):
@@ -34,14 +38,15 @@ def _cut(model, vocabulary):
     return model
 
 
-def pythia(vocabulary):
-    return _cut(_load("AutoModelForCausalLM", PYTHIA), vocabulary)
+def pythia(vocabulary, lora):
+    model = _cut(_load("AutoModelForCausalLM", PYTHIA), vocabulary)
+    return with_lora(model, ["query_key_value"]) if lora else model
 
 
-def masked_bert(vocabulary):
+def masked_bert(vocabulary, lora=False):
     """The mask token is numbered after the vocabulary."""
-    vocabulary = torch.cat([vocabulary, torch.tensor([BERT_MASK])])
-    return _cut(_load("AutoModelForMaskedLM", BERT), vocabulary)
+    model = _cut(_load("AutoModelForMaskedLM", BERT), F.pad(vocabulary, (0, 1), value=BERT_MASK))
+    return with_lora(model, ["query", "value"]) if lora else model
 
 
 class BertClassifier(nn.Module):
@@ -54,7 +59,7 @@ class BertClassifier(nn.Module):
         return self.head(self.bert(tokens).last_hidden_state.mean(1))
 
 
-def with_lora(model, layers):
+def with_lora(model, layers, **options):
     from peft import LoraConfig, get_peft_model
 
-    return get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules=layers))
+    return get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules=layers, **options))

@@ -1,23 +1,25 @@
 """The workloads, in three tiers. Constants are chosen on the development halves alone."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from torch import nn
 
+from adlr.lab.task import Task
 from benchmarks.quality import awkward_tasks as awkward
 from benchmarks.quality import data, networks, ppo, tasks
 from benchmarks.quality import real_tasks as real
 
 
 class Workload(NamedTuple):
-    task: Callable[[], tasks.Task]
+    task: Callable[[], Task]
     steps: int
     batch: int | None  # None is the whole training set
     weight_decay: float = 0.0
     clip: float | None = None
     pretrained: bool = False
-    real_size: bool = False  # runs under bfloat16 autocast
+    real_size: bool = False  # runs under bfloat16 autocast, where that is fast
     declared: int | None = None  # the length that optimizers are told, if the run stops earlier
     goal: str = "loss"  # or "accuracy": what a rival's grid picks its rate by
 
@@ -27,18 +29,24 @@ def fine_tuning(task, batch):
 
 
 SMALL_DEVELOP = {
-    "cnn": Workload(lambda: tasks.classify(networks.plain_cnn(), data.cifar()), 1_000, 32),
+    "cnn": Workload(lambda: tasks.classify(networks.plain_cnn, data.cifar()), 1_000, 32),
     "norm-cnn-short": Workload(
-        lambda: tasks.classify(networks.norm_cnn(), data.fashion()), 250, 64, 0.05
+        lambda: tasks.classify(networks.norm_cnn, data.fashion()), 250, 64, 0.05
     ),
     "gpt-tied": Workload(
-        lambda: tasks.next_character(networks.gpt(24, 48, 2, tied=True), "code", 24), 1_000, 8, 0.1
+        lambda: tasks.next_character(partial(networks.gpt, 24, 48, 2, tied=True), "code", 24),
+        1_000,
+        8,
+        0.1,
     ),
     "mlp-long": Workload(
-        lambda: tasks.classify(networks.mlp(196, 48, 10), data.fashion(), 20_000), 20_000, 32, 0.1
+        lambda: tasks.classify(partial(networks.mlp, 196, 48, 10), data.fashion(), 20_000),
+        20_000,
+        32,
+        0.1,
     ),
     "diffusion-mlp": Workload(
-        lambda: tasks.denoise(networks.MlpDenoiser(196), data.fashion()), 1_500, 64
+        lambda: tasks.denoise(partial(networks.MlpDenoiser, 196), data.fashion()), 1_500, 64
     ),
     "factorisation": Workload(tasks.factorise, 1_500, 256),
     "sines-full-batch": Workload(tasks.fit_picture, 1_000, None),
@@ -47,22 +55,23 @@ SMALL_DEVELOP = {
     "bert-1-epoch": fine_tuning(lambda: tasks.tune_bert("code"), 8),
     "bert-head-4-epochs": fine_tuning(lambda: tasks.name_package(examples=400), 8),
     "bert-lora": fine_tuning(lambda: tasks.tune_bert("code", lora=True), 8),
-    "resnet": Workload(
-        lambda: tasks.classify(networks.residual_cnn(), data.cifar()), 800, 32, 0.05
-    ),
+    "resnet": Workload(lambda: tasks.classify(networks.residual_cnn, data.cifar()), 800, 32, 0.05),
     "vit": Workload(
-        lambda: tasks.classify(networks.VisionTransformer(), data.cifar()), 800, 24, 0.05
+        lambda: tasks.classify(networks.VisionTransformer, data.cifar()), 800, 24, 0.05
     ),
     "gpt": Workload(
-        lambda: tasks.next_character(networks.gpt(32, 48, 2, tied=False), "prose", 32), 800, 8, 0.01
+        lambda: tasks.next_character(partial(networks.gpt, 32, 48, 2, tied=False), "prose", 32),
+        800,
+        8,
+        0.01,
     ),
-    "lstm": Workload(lambda: tasks.next_character(networks.Lstm(), "code", 24), 800, 12, clip=1.0),
+    "lstm": Workload(lambda: tasks.next_character(networks.Lstm, "code", 24), 800, 12, clip=1.0),
     "mlp-batch-2": Workload(
-        lambda: tasks.classify(networks.mlp(196, 48, 48, 10), data.fashion()), 6_000, 2
+        lambda: tasks.classify(partial(networks.mlp, 196, 48, 48, 10), data.fashion()), 6_000, 2
     ),
     "vae": Workload(tasks.autoencode, 2_000, 64),
     "diffusion-conv": Workload(
-        lambda: tasks.denoise(networks.ConvDenoiser(), data.cifar()), 800, 16, 0.01
+        lambda: tasks.denoise(networks.ConvDenoiser, data.cifar()), 800, 16, 0.01
     ),
     "inpainting-unscaled": Workload(tasks.inpaint, 1_500, 128),
     "skip-gram": Workload(tasks.skip_gram, 1_500, 256),
@@ -73,27 +82,29 @@ SMALL_DEVELOP = {
 
 SMALL_REPORT = {
     "cnn-batch-256": Workload(
-        lambda: tasks.classify(networks.pooled_cnn(), data.fashion()), 300, 256
+        lambda: tasks.classify(networks.pooled_cnn, data.fashion()), 300, 256
     ),
     "resnet-fashion": Workload(
-        lambda: tasks.classify(networks.residual_cnn(1), data.fashion()), 1_200, 16, 0.01
+        lambda: tasks.classify(partial(networks.residual_cnn, 1), data.fashion()), 1_200, 16, 0.01
     ),
     "vit-fashion": Workload(
-        lambda: tasks.classify(networks.VisionTransformer(1, 2, 49, 32, 1), data.fashion()),
+        lambda: tasks.classify(
+            partial(networks.VisionTransformer, 1, 2, 49, 32, 1), data.fashion()
+        ),
         600,
         32,
         0.1,
     ),
     "gpt-words": Workload(tasks.next_word, 800, 8, 0.1, clip=1.0),
     "lstm-deep": Workload(
-        lambda: tasks.next_character(networks.Lstm(64, 2), "prose", 16), 1_500, 8, 0.01
+        lambda: tasks.next_character(partial(networks.Lstm, 64, 2), "prose", 16), 1_500, 8, 0.01
     ),
     "mlp-batch-8": Workload(
-        lambda: tasks.classify(networks.mlp(768, 64, 32, 10), data.cifar()), 4_000, 8, 0.01
+        lambda: tasks.classify(partial(networks.mlp, 768, 64, 32, 10), data.cifar()), 4_000, 8, 0.01
     ),
     "vae-cifar": Workload(tasks.autoencode_grey, 1_200, 32),
     "diffusion-fashion": Workload(
-        lambda: tasks.denoise(networks.ConvDenoiser(1), data.fashion()), 1_000, 12
+        lambda: tasks.denoise(partial(networks.ConvDenoiser, 1), data.fashion()), 1_000, 12
     ),
     "colouring-unscaled": Workload(tasks.colour, 2_500, 32),
     "word-vectors": Workload(lambda: tasks.skip_gram("prose", 32, 0.05), 2_500, 48),
@@ -151,8 +162,8 @@ REAL_DEVELOP = {
     "gpt-256": from_scratch(lambda: real.wide_gpt(256, 4, tied=True), 600, 16),
     "gpt-256-long": from_scratch(lambda: real.wide_gpt(256, 4, tied=True), 2_000, 32),
     "gpt-512": from_scratch(lambda: real.wide_gpt(512, 3, tied=False), 300, 16),
-    "encoder-256": from_scratch(real.wide_encoder, 500, 32),
-    "resnet9": from_scratch(lambda: tasks.classify(networks.resnet9(), data.cifar()), 600, 64),
+    "encoder-256": from_scratch(lambda: tasks.classify(real.wide_encoder, data.cifar()), 500, 32),
+    "resnet9": from_scratch(lambda: tasks.classify(networks.resnet9, data.cifar()), 600, 64),
 }
 
 REAL_REPORT = {
@@ -169,7 +180,7 @@ REAL_REPORT = {
     "llama-256": from_scratch(lambda: real.wide_llama(256, 4), 600, 16),
     "llama-512": from_scratch(lambda: real.wide_llama(512, 4), 300, 16),
     "wide-resnet": from_scratch(
-        lambda: tasks.classify(networks.wide_resnet(), data.cifar()), 600, 64
+        lambda: tasks.classify(networks.wide_resnet, data.cifar()), 600, 64
     ),
 }
 
@@ -180,36 +191,43 @@ def by_accuracy(task, steps, batch, **settings):
 
 AWKWARD_DEVELOP = {
     "ppo": by_accuracy(lambda: ppo.balance(64, 0.5, orthogonal=False), 960, None, clip=0.5),
-    "shuffled-pixels": by_accuracy(awkward.shuffled_pixels, 4_000, 32),
+    "shuffled-pixels": by_accuracy(lambda: awkward.shuffled_pixels(2_400), 4_000, 32),
     "unfreezing-tiny": by_accuracy(
-        lambda: awkward.unfreezing(tasks.name_package(None), "head"), 900, 16, pretrained=True
+        lambda: awkward.unfreezing(tasks.name_package(None), "head", 540), 900, 16, pretrained=True
     ),
     "unfreezing-minilm": classifier(
-        lambda: awkward.unfreezing(real.label_texts(real.MINILM, data.docstrings), "classifier"),
+        lambda: awkward.unfreezing(
+            real.label_texts(real.MINILM, data.docstrings), "classifier", 180
+        ),
         300,
     ),
     "fitted-digits": by_accuracy(awkward.fitted_digits, 2_000, None, weight_decay=0.01),
     "plateau": Workload(lambda: awkward.product(2, nn.Tanh), 300, 32),
     "large-table": by_accuracy(
-        lambda: tasks.classify(awkward.WithCategory(196, 64, 64, 64, 10), data.fashion()), 1_000, 64
+        lambda: tasks.classify(partial(awkward.WithCategory, 196, 64, 64, 64, 10), data.fashion()),
+        1_000,
+        64,
     ),
-    "gan": Workload(awkward.mlp_gan, 3_000, 64),
+    "gan": Workload(lambda: awkward.gan(awkward.mlp_gan), 3_000, 64),
 }
 
 AWKWARD_REPORT = {
     "ppo-long-pole": by_accuracy(
         lambda: ppo.balance(128, 1.0, orthogonal=True), 960, None, clip=0.5
     ),
-    "turned-pictures": by_accuracy(awkward.turned_pictures, 3_000, 32),
+    "turned-pictures": by_accuracy(lambda: awkward.turned_pictures(1_800), 3_000, 32),
     "unfreezing-mpnet": classifier(
-        lambda: awkward.unfreezing(real.label_texts(real.MPNET, data.glosses), "classifier"), 250
+        lambda: awkward.unfreezing(real.label_texts(real.MPNET, data.glosses), "classifier", 150),
+        250,
     ),
     "fitted-pictures": by_accuracy(awkward.fitted_pictures, 2_000, 100, weight_decay=0.01),
     "plateau-of-three": Workload(lambda: awkward.product(3, nn.SiLU), 600, 32),
     "large-table-cifar": by_accuracy(
-        lambda: tasks.classify(awkward.WithCategory(768, 128, 64, 10), data.cifar()), 1_500, 64
+        lambda: tasks.classify(partial(awkward.WithCategory, 768, 128, 64, 10), data.cifar()),
+        1_500,
+        64,
     ),
-    "conv-gan": Workload(awkward.conv_gan, 2_000, 32),
+    "conv-gan": Workload(lambda: awkward.gan(awkward.conv_gan), 2_000, 32),
 }
 
 TIERS = {

@@ -4,7 +4,6 @@ import statistics
 import time
 import warnings
 from functools import partial
-from types import SimpleNamespace
 from typing import Annotated
 
 import pandas as pd
@@ -16,23 +15,11 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
 import adlr
+from adlr.lab.run.torch_muon import MuonWithAdamW
 from adlr.rules.drift import SPARSEST, THINNING
-from adlr.tensors.matrices import is_hidden_by_shape
 from benchmarks.speed.shapes import SHAPES
 
 SETTLED = SPARSEST * THINNING  # from this step on, drift measures one step in SPARSEST
-
-
-def torch_muon(weights):
-    """With fused AdamW on the parameters that ours gives to AdamW."""
-    views = {w: w.detach().flatten(1) for w in weights if is_hidden_by_shape(w)}
-    for weight, view in views.items():
-        view.grad = weight.grad.flatten(1)
-    muon = torch.optim.Muon(views.values(), weight_decay=0)
-    adamw = torch.optim.AdamW([{"params": [w for w in weights if w not in views]}], fused=True)
-    return SimpleNamespace(
-        step=lambda: (muon.step(), adamw.step()), state=[muon.state, adamw.state]
-    )
 
 
 def schedule_free(weights):
@@ -52,7 +39,7 @@ CONTENDERS = {
     "AdLRAdamW, first steps": (adlr.AdLRAdamW, "fused AdamW"),
     "Prodigy": (Prodigy, "AdLRAdamW"),
     "Schedule-Free": (schedule_free, "AdLRAdamW"),
-    "torch Muon": (torch_muon, "torch Muon"),
+    "torch Muon": (partial(MuonWithAdamW, weight_decay=0), "torch Muon"),
     "AdLRMuon": (adlr.AdLRMuon, "torch Muon"),
 }
 
@@ -114,7 +101,7 @@ def measure(shapes, dtype, names, rounds, device="cpu"):
             torch._foreach_copy_([weight.data for weight in weights], start)
             times[name].append(timers[name](least))
     for name, optimizer in optimizers.items():
-        state = [t for t in tree_leaves(optimizer.state) if isinstance(t, torch.Tensor)]
+        state = [t for t in tree_leaves(optimizer.state_dict()) if isinstance(t, torch.Tensor)]
         pairs = zip(times[name], times.get(CONTENDERS[name][1], times[name]), strict=True)
         yield {
             "optimizer": name,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from adlr.lab import store
+from adlr.lab.study import store
 
 
 def timed(*arguments):
@@ -22,17 +22,16 @@ def study(flags):
     """Seconds for the whole command, for training within it, and for the report alone."""
     with tempfile.TemporaryDirectory() as out:
         whole = timed("compare", *flags.split(), "--out", out)
-        training = sum(result["seconds"] for result in store.read_study(Path(out)).results)
+        training = sum(result["seconds"] for result in store.find_study(Path(out)).results.values())
         return whole, training, timed("report", out)
 
 
 def main(workers: bool = True, overhead: bool = True):
-    for seeds in (8, 24) * workers:
+    for seeds in (4, 40) * workers:
         one, two = (study(f"--seeds {seeds} --workers {count}")[0] for count in (1, 2))
-        times = f"one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f}x"
-        print(f"{15 * seeds} runs: {times}", flush=True)
+        print(f"{seeds} seeds: one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f}x")
     for seeds in (100, 1_000) * overhead:
-        cells = "--optimizer adlr:caffe --optimizer sgd --optimizer adam"
+        cells = "--optimizer adlr:caffe --optimizer sgd --optimizer adam --no-search"
         whole, training, report = study(f"{cells} --steps 1 --seeds {seeds} --workers 2")
         print(
             f"{12 * seeds:,} runs of one step: {whole - training / 2:.1f} s beyond the training; "

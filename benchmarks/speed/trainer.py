@@ -1,19 +1,27 @@
-"""The trainer against a plain loop on the paper's network: `python -m benchmarks.speed.trainer`."""
+"""The lab's trainer against a plain loop: `python -m benchmarks.speed.trainer`.
+
+The two take turns of a second, so that both see the same machine.
+"""
 
 import time
-from statistics import fmean
+from functools import partial
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
 import typer
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from adlr.lab.models.classifier import mean_picture
-from adlr.lab.prepare import prepare
+from adlr.lab.randomness import CPU
+from adlr.lab.run.trainer import Trainer
 from adlr.lab.settings import Method, Request, Run
-from adlr.lab.train import Trainer
+from adlr.lab.task import Task
+from adlr.lab.tasks.prepare import prepare, prepare_task
+from benchmarks.quality.networks import mlp
 
 PAPER_STEPS, PAPER_ACCURACY = 80_000, 0.784
+OWN_MODELS = {"50K": ((256, 128, 128, 10), 20_000), "20M": ((256, *[2_048] * 6, 10), 400)}
 
 
 class Lrn(nn.Module):
@@ -22,57 +30,72 @@ class Lrn(nn.Module):
 
 
 def plain_network():
-    return nn.Sequential(
+    model = nn.Sequential(
         *(nn.Conv2d(3, 32, 5, padding=2), nn.MaxPool2d(3, 2, ceil_mode=True), nn.ReLU(), Lrn()),
         *(nn.Conv2d(32, 32, 5, padding=2), nn.ReLU(), nn.AvgPool2d(3, 2, ceil_mode=True), Lrn()),
         *(nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.AvgPool2d(3, 2, ceil_mode=True)),
         *(nn.Flatten(), nn.Linear(1024, 10)),
     )
+    for weight in model.parameters():
+        nn.init.normal_(weight, std=0.01)
+    return model
 
 
-class PlainLoop:
-    """float32, torch's own layers and SGD, on data that is in memory already."""
-
-    def __init__(self, task):
-        self.model, self.labels = plain_network(), task.train.targets
-        for weight in self.model.parameters():
-            nn.init.normal_(weight, std=0.01)
-        mean = mean_picture(task.train.inputs)
-        self.train, self.test = (split.inputs - mean for split in (task.train, task.test))
-        self.optimizer = torch.optim.SGD(self.model.parameters(), 1e-3, 0.9, weight_decay=0.004)
-        self.seconds_per_step(3)
-
-    def seconds_per_step(self, steps):
-        start = time.perf_counter()
-        for rows in torch.randint(len(self.train), (steps, 100)):
-            self.optimizer.zero_grad()
-            F.cross_entropy(self.model(self.train[rows]), self.labels[rows]).backward()
-            self.optimizer.step()
-        return (time.perf_counter() - start) / steps
-
-    @torch.no_grad()
-    def seconds_for_test(self):
-        start = time.perf_counter()
-        for pixels in self.test.split(100):
-            self.model(pixels).argmax(1)
-        return time.perf_counter() - start
+def race(trainer, model, optimizer, batches, schedule=None):
+    """Seconds for a step: the trainer's, with its scoring and checkpoints, and a plain loop's."""
+    ours, plain, steps = 0.0, 0.0, 0
+    began, done = time.perf_counter(), 0
+    for news in trainer.train(checkpoint_seconds=30):
+        ours += (start := time.perf_counter()) - began
+        for inputs, targets in islice(batches, min(news.step - done, 1_000)):
+            optimizer.zero_grad()
+            F.cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+            schedule and schedule.step()
+            steps += 1
+            if time.perf_counter() - start > 1:
+                break
+        began, done = time.perf_counter(), news.step
+        plain += began - start
+    return (ours + time.perf_counter() - began) / trainer.step_count, plain / steps
 
 
-def main(data: str = "cifar10", steps: int = 2_000, plain_steps: int = 10, turn: float = 5):
-    """The two take turns, so that both see the same machine. The plain loop's time is scaled up."""
-    setup, task = prepare(Request(data, "paper", steps=steps))
-    plain = PlainLoop(task)
-    for method in (Method("adlr", "caffe", 1e-5), Method("adlr-muon")):
-        trainer, times = Trainer(Run(setup, method, seed=0), task, torch.device("cpu")), []
-        while not trainer.finished:
-            trainer.advance(turn)
-            times.append(plain.seconds_per_step(plain_steps))
-        step, seconds, accuracy = fmean(times), trainer.seconds, trainer.result()["test_accuracy"]
-        total = steps * step + setup.tests * plain.seconds_for_test()
-        print(f"{method.label}: {accuracy:.1%} in {seconds:.1f} s; the plain loop {total:.1f} s")
-        print(f"  steps per second, tests included: {total / seconds:.2f}x")
+def drawn(inputs, targets):
+    while True:
+        for rows in torch.randperm(len(inputs)).split(100):
+            yield inputs[rows], targets[rows]
+
+
+def main(data: str = "cifar10", steps: int = 2_000, paper: bool = True, own: bool = True):
+    torch.set_flush_denormal(True)
+    for method in (Method("adlr", "caffe", 1e-5), Method("adlr-muon")) * paper:
+        setup, job, *_ = prepare(Request(data, "paper", steps=steps, tests=1), CPU)
+        trainer, model = Trainer(Run(setup, method, 0), job, CPU), plain_network()
+        inputs, targets = job.columns["train"].data
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=0.004)
+        ours, plain = race(trainer, model, optimizer, drawn(inputs - trainer.model.mean, targets))
+        accuracy = trainer.result()["test_accuracy"]
+        print(
+            f"{method.label}: {accuracy:.1%} in {steps * ours:.0f} s, {plain / ours:.2f}x as fast"
+        )
         if accuracy >= PAPER_ACCURACY:
-            print(f"  against {PAPER_STEPS:,} plain steps: {PAPER_STEPS * step / seconds:.0f}x")
+            print(
+                f"  against {PAPER_STEPS:,} plain steps: {PAPER_STEPS * plain / steps / ours:.0f}x"
+            )
+    rows = torch.randn(10_000, 256), torch.randint(10, (10_000,))
+    loader = DataLoader(TensorDataset(*rows), 100, shuffle=True)
+    for name, (widths, length) in OWN_MODELS.items() if own else []:
+        for form, train in {"tensors": rows, "a DataLoader": loader}.items():
+            task = Task(partial(mlp, *widths), train, (rows[0][:100], rows[1][:100]))
+            setup, job, *_ = prepare_task(Request(steps=length, anneal=True), task, [])
+            trainer = Trainer(Run(setup, Method("adamw", lr=1e-4), 0), job, CPU)
+            optimizer = torch.optim.AdamW((model := task.model()).parameters(), 1e-4, fused=True)
+            schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, length)
+            batches = drawn(*rows) if train is rows else (b for _ in range(length) for b in loader)
+            ours, plain = race(trainer, model, optimizer, batches, schedule)
+            print(
+                f"{name} weights, {form}: {1e3 * ours:.2f} ms, {ours / plain:.2f} of a plain loop's"
+            )
 
 
 if __name__ == "__main__":

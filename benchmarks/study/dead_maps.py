@@ -3,9 +3,10 @@
 import torch
 import typer
 
-from adlr.lab.prepare import prepare
+from adlr.lab.randomness import CPU
+from adlr.lab.run.trainer import Trainer
 from adlr.lab.settings import Method, Request, Run
-from adlr.lab.train import Trainer
+from adlr.lab.tasks.prepare import prepare
 
 CASES = (
     ("paper", "bfloat16", 1e-3),
@@ -28,13 +29,17 @@ def dead_maps(model, pictures):
 def main(data: str = "cifar10", steps: int = 1_000, seeds: int = 3):
     torch.set_num_threads(1)
     for model, precision, rate in CASES:
-        setup, task = prepare(Request(data, model, steps=steps, precision=precision, tests=1))
+        setup, job, *_ = prepare(
+            Request(data, model, steps=steps, precision=precision, tests=1), CPU
+        )
         counts = []
         for seed in range(seeds):
-            run = Run(setup, Method("adlr", "caffe", rate), seed)
-            trainer = Trainer(run, task, torch.device("cpu"))
-            trainer.advance(float("inf"))
-            counts.append(dead_maps(trainer.model, task.test[0][:PICTURES]))
+            list(
+                (
+                    trainer := Trainer(Run(setup, Method("adlr", "caffe", rate), seed), job, CPU)
+                ).train()
+            )
+            counts.append(dead_maps(trainer.model, job.columns["test"].data[0][:PICTURES]))
         print(f"{model} in {precision} from {rate:.0e}: {counts} of 32 maps are dead", flush=True)
 
 

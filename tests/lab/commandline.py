@@ -1,6 +1,8 @@
 """Runs the command, and reads what it wrote."""
 
+import itertools
 import json
+import os
 import shlex
 from pathlib import Path
 
@@ -8,7 +10,9 @@ from typer.testing import CliRunner
 
 from adlr.lab.cli import app
 
-SMALL = "compare --steps 20 --seeds 2 --lr 1e-2 --lr 1e9 --optimizer sgd --optimizer adlr"
+SMALL = (
+    "compare --no-search --steps 20 --seeds 2 --lr 1e-2 --lr 1e9 --optimizer sgd --optimizer adlr"
+)
 
 
 def adlr(command, *paths, status=0):
@@ -23,8 +27,23 @@ def results(folder):
 
 
 def numbers(folder):
-    """All of each result but its duration."""
-    return {name: result | {"seconds": None} for name, result in results(folder).items()}
+    """All of each result but its times."""
+    timeless = {"seconds": None}
+    return {
+        k: r | timeless | {"curves": r["curves"] | timeless} for k, r in results(folder).items()
+    }
+
+
+def stopped(monkeypatch, after, error=KeyboardInterrupt):
+    """Makes one write fail, after so many good ones."""
+    count, fsync = itertools.count(), os.fsync
+
+    def fail(descriptor):
+        if next(count) == after:
+            raise error
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fail)
 
 
 def contents(folder):

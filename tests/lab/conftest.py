@@ -1,12 +1,12 @@
 import hashlib
 import pickle
-import time
 
 import numpy as np
 import pytest
 from distributed import LocalCluster
 
-from adlr.lab.data import cifar10
+from adlr.lab.study.cluster import _idle
+from adlr.lab.tasks.data import cifar10
 
 
 @pytest.fixture
@@ -40,23 +40,20 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def cluster():
-    """A worker inside this process, which spares each test the start of new ones."""
+    """A worker inside this process, whose child spares each test the start of new ones."""
     with LocalCluster(
         n_workers=1,
-        threads_per_worker=2,
+        threads_per_worker=1,
         processes=False,
         protocol="tcp",
         host="127.0.0.1",
         dashboard_address="127.0.0.1:0",
     ) as cluster:
         yield cluster
+    while _idle:
+        _idle.pop().close()
 
 
 @pytest.fixture
 def scheduler(cluster):
-    yield f"--scheduler {cluster.scheduler_address}"
-    # The turns that a stopped study leaves running would draw the next test's random numbers.
-    deadline, work = time.monotonic() + 60, cluster.workers[0].state
-    while work.executing or work.ready:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    return f"--scheduler {cluster.scheduler_address}"

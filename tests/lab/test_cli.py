@@ -1,10 +1,16 @@
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from commandline import SMALL, adlr, results
+
+from adlr.lab.cli import display
+from adlr.lab.run.trainer import News
+from adlr.lab.settings import Method, Run, Setup
 
 
 @pytest.mark.parametrize("optimizer", ["adlr", "adlr-adamw", "adlr-muon", "adlr --rule caffe"])
@@ -12,7 +18,7 @@ def test_train(optimizer):
     output = adlr(f"train --steps 250 --seed 3 --optimizer {optimizer}")
     (result,) = results("runs").values()
     assert 0.9 < result["test_accuracy"] == result["curves"]["test_accuracy"]["values"][-1] <= 1
-    assert (result["format"], result["seed"], result["settings"]["steps"]) == (1, 3, 250)
+    assert (result["format"], result["seed"], result["settings"]["steps"]) == (2, 3, 250)
     assert result["versions"].keys() == {"adlr", "torch", "python"}
     assert re.search(r"loss .* accuracy .* rate ", output)
     rates = result["curves"]["lr"]["values"]
@@ -35,7 +41,7 @@ def test_train_the_papers_network(cifar):
 
 
 def test_options_take_effect():
-    names = ("adlr", "adlr,average=true", "prodigy", "prodigy,lr=0.5")
+    names = ("adlr", "adlr,average=true", "adagrad", "adagrad:drift", "prodigy", "prodigy,lr=0.5")
     for name in names:
         adlr(f"train --steps 20 --optimizer {name}")
     adlr("train --steps 20 --precision bfloat16 --out runs/bfloat16")
@@ -56,36 +62,37 @@ def test_compare_shows_divergence_and_goes_on(scheduler):
         f"sgd_lr=1000000000.0_seed={seed}" for seed in (0, 1)
     ]
     assert "diverged" in output
-    assert "needs none" in output
+    assert "finds its own rate" in output
     assert "<td>diverged</td>" in Path("a/report.html").read_text("utf-8")
 
 
 def test_every_optimizer_starts_from_the_same_weights_and_batch(scheduler):
     names = "adlr adlr:paper adlr-muon sgd adamw adagrad adadelta muon prodigy schedule-free"
     flags = [f"--optimizer={n}" for n in (*names.split(), "torch.optim.NAdam,betas=(.8,.9)")]
-    adlr(f"compare --steps 3 --seeds 2 --lr 1e-2 --out a {scheduler}", *flags)
+    adlr(f"compare --no-search --steps 3 --seeds 2 --lr 1e-2 --out a {scheduler}", *flags)
     runs = results("a").values()
     assert len({(run["seed"], run["curves"]["loss"]["values"][0]) for run in runs}) == 2
     assert len({run["test_loss"] for run in runs}) > 20
 
 
-def test_paper_estimates_first_and_shows_the_published_table(cifar, scheduler):
+def test_paper_shows_the_published_table(cifar, scheduler):
     output = adlr(f"paper --steps 2 --seeds 1 --batch-size 100 {scheduler} --data", cifar[0] / "py")
-    assert re.search(r"\nAbout \d+ seconds for 12 runs on 1 worker", output)
     assert re.search(r"Adam +17.2±8.3 +74.7±1.0 +78.1±0.5 +68.7±0.5", output)
-    assert "best starting rate" not in output
+    assert "best check" not in output
     settings = [result["settings"] for result in results("runs/paper").values()]
     assert {(s["optimizer"], s["rule"], s["lr"], s["model"]) for s in settings} == {
         (*pair, 10.0**-power, "paper")
         for pair in (("adlr", "caffe"), ("sgd", None), ("adam", None))
         for power in (2, 3, 4, 5)
     }
-    assert re.search(r"default: 100;.*default: 80000;", adlr("paper --help"), re.DOTALL)
+    assert not any(s["anneal"] or s["search"] for s in settings)
+    assert re.search(r"default:\s+100;.*default:\s+80000;", adlr("paper --help"), re.DOTALL)
 
 
 def test_a_toml_file_gives_options_and_flags_win(scheduler):
     Path("my study").mkdir()
     text = '\ufeffout = "o"\nsteps = 99\nseeds = 1\nbatch-size = 7\nlr = 0.5\naugment = true\n'
+    text += "search = false\n"
     text += 'optimizer = ["adlr:paper,product=raw,gamma1=1e-5", "sgd,lr=0.25"]\n'
     Path("my study/s.toml").write_text(text, "utf-8", newline="\r\n")
     adlr(f"compare --config 'my study/s.toml' --steps 2 {scheduler}")
@@ -133,6 +140,9 @@ def test_a_bad_toml_file_is_explained(text, message):
         ("train --model paper", "not 8 x 8"),
         ("train --data nowhere", "nowhere does not exist"),
         ("train --data .", "needs a subfolder of pictures"),
+        ("train --device gpu", "cannot train on gpu"),
+        ("train --optimizer sgd,schedule=step", "one of linear, constant"),
+        ("compare --validation 0", "a search needs a validation split"),
         ("train --size 9", "--size is for folders of pictures"),
         ("train --task nowhere.py:f", "with a file that exists"),
         ("train --task a.py:f --data b", "leave out --data"),
@@ -173,9 +183,37 @@ def test_without_the_extra_it_says_how_to_install_it():
 def test_a_process_that_has_trained_ends_in_silence():
     done = python(
         "import sys; sys.argv[1:] = ['train', '--steps', '2'];"
-        "from adlr.lab import garbage; from adlr.__main__ import main;"
-        "import torch._dynamo; garbage.collect(); main()"
+        "from adlr.__main__ import main; import torch._dynamo; main()"
     )
     progress, *more = done.stderr.splitlines()
     assert (done.returncode, more) == (0, [])
     assert "100%" in progress
+
+
+def test_an_ascii_terminal_gets_the_report(scheduler):
+    adlr(f"{SMALL} --out é {scheduler}")
+    command, ascii_only = (
+        [sys.executable, "-m", "adlr", "report", "é"],
+        {"PYTHONIOENCODING": "ascii"},
+    )
+    done = subprocess.run(command, capture_output=True, env=os.environ | ascii_only, check=True)
+    assert re.search(rb"\d\+/-\d", done.stdout)
+
+
+def test_progress_reaches_a_file_before_the_end(monkeypatch):
+    monkeypatch.setattr(display, "LOG_SECONDS", (0, 0))
+    output = adlr("train --steps 4 --checkpoint-every 0")
+    assert re.findall(r" (\d+)% ", output)[:2] == ["50", "75"]
+
+
+def test_a_grid_says_how_long_it_will_take(capsys):
+    run = Run(Setup("", "", "", 1_000, 1), Method("sgd"), 0)
+    with display.study_bar(SimpleNamespace(count=lambda: 2)) as show:
+        show(run, News(100, 60.0), 25)
+    assert "About 2 hours for 25 runs" in capsys.readouterr().out  # 24,900 steps of 0.6 s, by 2
+
+
+def test_a_lack_of_memory_is_one_line():
+    task = "import torch\nf = lambda: torch.empty(2**60, dtype=torch.uint8)"
+    Path("task.py").write_text(task)
+    assert "out of memory: lower --batch-size" in adlr("train --task task.py:f", status=2)

@@ -7,13 +7,14 @@ import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from commandline import adlr, numbers
 from distributed import Client
 
-from adlr.lab import store, sweep
+from adlr.lab.study import store, workers
 
 TASK = """
 import torch
@@ -33,8 +34,8 @@ class Network(nn.Sequential):
         super().__init__(nn.Linear(5, 9), nn.BatchNorm1d(9), nn.Dropout(0.1), nn.Linear(9, 1))
 """
 STUDY = (
-    "compare --task task.py:regression --steps 60 --seeds 2 --lr 1e-2 "
-    "--optimizer adlr-adamw --optimizer sgd"
+    "compare --task task.py:regression --steps 60 --seeds 2 "
+    "--optimizer adlr-adamw --optimizer sgd,lr=[1e-2,1e-1]"
 )
 
 
@@ -79,23 +80,25 @@ def expected(scheduler):
     del sys.modules["my_layers"]
 
 
-@pytest.mark.parametrize("stop", ["Ctrl-C", "kill -9"])
-def test_local_workers_are_private_and_a_stopped_study_goes_on(expected, scheduler, stop):
+@pytest.mark.parametrize("stop", ["Ctrl-C", "kill -9", "kill a worker"])
+def test_local_workers_have_no_port_and_a_stopped_study_goes_on(expected, scheduler, stop):
     with started("adlr", f"{STUDY} --out cut --checkpoint-every 0 --workers 2") as study:
         wait_for(has_checkpoint, study)
         family = [psutil.Process(study.pid), *psutil.Process(study.pid).children(recursive=True)]
         sockets = [socket for process in family for socket in process.net_connections()]
-        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+        assert sockets == []
         assert "another adlr command" in adlr(f"{STUDY} --out cut", status=2)
         if stop == "Ctrl-C":
             os.killpg(study.pid, signal.SIGINT)
-        else:
+        elif stop == "kill -9":
             study.kill()
+        else:
+            next(p for p in family if "spawn_main" in " ".join(p.cmdline())).kill()
         output = study.communicate(timeout=60)[0]  # returns once no worker holds the pipe
     if stop == "Ctrl-C":
         assert (study.returncode, "Traceback" in output) == (130, False), output
-    assert len(numbers("cut")) < len(expected)
-    adlr(f"{STUDY} --out cut {scheduler}")
+    assert (numbers("cut") == expected) == (stop == "kill a worker")
+    assert "starts again" not in output + adlr(f"{STUDY} --out cut {scheduler}")
     assert numbers("cut") == expected
 
 
@@ -114,7 +117,7 @@ def test_ctrl_c_inside_a_finalizer_is_not_lost(scheduler, monkeypatch, seeds):
     monkeypatch.setattr(store, "write_result", write_result)
     flags = f"--optimizer adlr --steps 2 --seeds {seeds} --out cut {scheduler}"
     assert "Stopped" in adlr(f"compare {flags}", status=130)
-    assert 1 <= len(numbers("cut")) <= min(seeds, sweep.QUEUED)
+    assert len(numbers("cut")) == 1
     assert signal.getsignal(signal.SIGINT) is handler
 
 
@@ -125,22 +128,35 @@ def test_a_cluster_that_shares_no_files_and_loses_a_worker(expected, tmp_path_fa
     )
     with ExitStack() as stack:
         scheduler = stack.enter_context(started("dask", f"scheduler --port 0 {common}", far))
-        worker = f"worker --nthreads 1 --no-nanny {common}"
-        doomed, _ = (stack.enter_context(started("dask", worker, far)) for _ in range(2))
+        worker = f"worker --nthreads 1 {common}"
+        doomed = stack.enter_context(started("dask", f"{worker} --no-nanny", far))
+        stack.enter_context(started("dask", worker, far))
         wait_for((far / "s").exists, scheduler)
         client = stack.enter_context(Client(scheduler_file=str(far / "s"), set_as_default=False))
         client.wait_for_workers(2, timeout=120)
         flags = f"--out cut --checkpoint-every 0 --scheduler {client.scheduler.address}"
         study = stack.enter_context(started("adlr", f"{STUDY} {flags}"))
 
-        def both_have_trained():
-            logs = client.run(lambda dask_worker: dask_worker.state.executed_count)
-            return min(logs.values()) > 2
-
-        wait_for(both_have_trained, study)
+        wait_for(has_checkpoint, study)
         doomed.kill()
         assert len(numbers("cut")) < len(expected)
         output = study.communicate(timeout=240)[0]
         assert study.returncode == 0, output
     assert numbers("cut") == expected
     assert {path.name for path in far.iterdir()} <= {"s"}
+
+
+@pytest.mark.parametrize(("limit", "count"), [(2**20, 1), (3.5 * 2**30, 3), (2**40, 8)])
+def test_workers_fit_a_containers_memory(monkeypatch, limit, count):
+    monkeypatch.setattr(workers, "CPU_COUNT", 8)
+    monkeypatch.setattr(workers, "MEMORY_LIMIT", limit + psutil.Process().memory_info().rss)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**40))
+    assert workers.count_that_fits(workers.Terms(b"", "cpu", 30), model_bytes=1_000) == count
+
+
+def test_a_task_that_kills_its_workers_is_named(scheduler):
+    Path("task.py").write_text(
+        TASK.replace("from my_layers import Network", "import multiprocessing, os, torch.nn as nn")
+        + "Network = lambda: multiprocessing.parent_process() and os._exit(1) or nn.Linear(5, 1)"
+    )
+    assert "workers keep dying on" in adlr(f"{STUDY} {scheduler}", status=2)

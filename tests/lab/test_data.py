@@ -14,11 +14,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adlr.lab import data, feed
-from adlr.lab.data import cifar10
 from adlr.lab.errors import InputError
-from adlr.lab.models.classifier import mean_picture
-from adlr.lab.task import Split, hold_out
+from adlr.lab.tasks import augmentation, data
+from adlr.lab.tasks.data import cifar10
+from adlr.lab.tasks.models.classifier import mean_picture
 
 
 def archive(root, form):
@@ -68,6 +67,12 @@ def test_a_cut_archive_is_refused(cifar, keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(InputError, match="cut short"):
         data.load(str(path))
+
+
+def test_a_table_is_not_taken_for_an_archive():
+    Path("table.csv").write_text("a,b\n1,2\n")
+    with pytest.raises(InputError, match="no folder or CIFAR-10 archive: for other data, write a"):
+        data.load("table.csv")
 
 
 def test_a_foreign_pickle_is_never_run(cifar, tmp_path):
@@ -146,29 +151,12 @@ def test_a_huge_idx_file_is_refused_by_its_header(tmp_path):
         data.load(str(tmp_path))
 
 
-@given(st.integers(2, 200), st.floats(0.001, 0.5))
-def test_validation_is_apart_from_training(count, fraction):
-    train, validation = hold_out(Split(torch.arange(count), -torch.arange(count)), fraction)
-    assert sorted([*train.inputs.tolist(), *validation.inputs.tolist()]) == list(range(count))
-    assert validation.targets.equal(-validation.inputs)
-    assert abs(len(validation.inputs) - fraction * count) < 1
-
-
-def test_an_epoch_shows_each_picture_once_with_its_label():
-    split = Split(torch.arange(12).byte().view(12, 1, 1, 1), torch.arange(12))
-    stream = feed.Feed(split, 4, seed=0, augment=False)
-    epochs = [[next(stream) for _ in range(3)] for _ in range(2)]
-    orders = [torch.cat([batch.targets for batch in epoch]).tolist() for epoch in epochs]
-    assert sorted(orders[0]) == sorted(orders[1]) == list(range(12))
-    assert orders[0] != orders[1]
-    assert all(batch.inputs.flatten().equal(batch.targets) for batch in epochs[0])
-
-
 @given(st.integers(1, 31), st.integers(1, 31), st.integers(0, 99))
 def test_augmentation_gives_shifted_or_mirrored_copies(height, width, seed):
     random = torch.Generator().manual_seed(seed)
     pixels = torch.randint(256, (5, 3, height, width), generator=random, dtype=torch.uint8)
-    for before, after in zip(pixels, feed.shift_and_mirror(pixels, random), strict=True):
+    moved = augmentation.apply(pixels, *augmentation.draw(5, height, width, random))
+    for before, after in zip(pixels, moved, strict=True):
         padded = np.pad(before, [(0, 0), (1, 1), (1, 1)], "edge")
         crops = [padded[:, i : i + height, j : j + width] for i in range(3) for j in range(3)]
         assert any(np.array_equal(after, x) for crop in crops for x in (crop, crop[..., ::-1]))

@@ -3,17 +3,22 @@ import pytest
 import torch
 from scipy import ndimage
 
-from adlr.lab import methods
-from adlr.lab.models import MODELS
-from adlr.lab.models.lrn import within_channel_lrn
+from adlr.lab.run import methods
+from adlr.lab.run.trainer import Trainer
 from adlr.lab.settings import Method, Run, Setup
-from adlr.lab.task import Split, Task
-from adlr.lab.train import Trainer
+from adlr.lab.task import Task
+from adlr.lab.tasks.data.pictures import Labelled
+from adlr.lab.tasks.job import Job
+from adlr.lab.tasks.models import MODELS
+from adlr.lab.tasks.models.lrn import within_channel_lrn
+from adlr.lab.tasks.splits import Columns
+
+SETUP = Setup("", "", "paper", 9, 4)
 
 
 def pictures(*shape):
     torch.manual_seed(0)
-    return Split(torch.randint(256, (4, *shape), dtype=torch.uint8), torch.arange(4))
+    return Labelled(torch.randint(256, (4, *shape), dtype=torch.uint8), torch.arange(4))
 
 
 def network(name, data):
@@ -74,7 +79,7 @@ def test_the_papers_initial_weights():
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_baselines_double_the_rate_of_three_biases(optimizer):
     model = network("paper", pictures(3, 32, 32))
-    plain, doubled = methods.build(Method(optimizer, lr=0.01), model, 10).param_groups
+    plain, doubled = methods.build(Method(optimizer, lr=0.01), model, SETUP).param_groups
     assert (plain["lr"], doubled["lr"]) == (0.01, 0.02)
     assert set(doubled["params"]) == {model.conv1.bias, model.conv2.bias, model.head.bias}
 
@@ -82,8 +87,8 @@ def test_baselines_double_the_rate_of_three_biases(optimizer):
 @pytest.mark.parametrize("method", [Method("adam", lr=1e-3), Method("adlr-muon")], ids=str)
 def test_l2_is_added_to_the_gradient(method):
     data = pictures(3, 32, 32)
-    task = Task(lambda: network("paper", data), data, data)
-    trainer = Trainer(Run(Setup("", "", "paper", 9, 4), method, 0), task, torch.device("cpu"))
+    job = Job.of(Task(lambda: network("paper", data), None, None), {"train": Columns(data)})
+    trainer = Trainer(Run(SETUP, method, 0), job, torch.device("cpu"))
     weights = list(trainer.model.parameters())
     for weight in weights:
         torch.nn.init.normal_(weight, std=0.01)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from commandline import adlr, results
+from commandline import adlr, numbers, results
 from snippets import examples
 
 HEAD = "import torch\nfrom torch import nn\nfrom adlr.lab.task import Task\n"
@@ -17,9 +17,9 @@ def write_task(returned):
 
 def test_the_task_in_the_docs(scheduler):
     Path("task.py").write_text(examples("docs/your-data.md", "A task of your own")[0])
-    flags = "--optimizer adlr-adamw --optimizer sgd --lr 1e-3 --seeds 1 --steps 200"
+    flags = "--optimizer adlr-adamw --optimizer sgd --lr 1e-3 --no-search --seeds 1 --steps 200"
     output = adlr(f"compare --task task.py:diabetes --out o {flags} {scheduler}")
-    assert "Test loss by starting rate" in output
+    assert "Test loss at the end, by starting rate" in output
     ours = results("o")["adlr-adamw_seed=0"]
     assert ours["test_accuracy"] is None
     assert ours["test_loss"] < 4_000  # the mean alone gives 6,000
@@ -56,9 +56,11 @@ def test_changed_code_beside_the_task_is_not_mixed_in():
         ("Task(lambda: nn.Linear(3, 1), (x, x[:, :1]), (x, y))", "pass loss="),
         ("Task(lambda: nn.Linear(3, 2), (x.double(), y), (x, y))", "with .float()"),
         ("Task(lambda: nn.Linear(3, 2), (x, y), (x / 0, y))", "row 0 of test holds NaN"),
-        ("Task(nn.Tanh, (x, y), x)", "test must be two tensors"),
-        ("Task(nn.Tanh, (x.numpy(), y), (x, y))", "train must be two tensors"),
-        ("Task(nn.Tanh, (x, y[:9]), (x, y))", "train has 50 inputs and 9 targets"),
+        ("Task(nn.Tanh, (x, y), 'test.csv')", "test must be tensors, or a dataset"),
+        ("Task(lambda: nn.Linear(3, 2), x, x)", "give a batch_loss"),
+        ("Task(lambda: nn.Linear(3, 2), (x, y), (x, y), maximize='f1')", "gives no f1"),
+        ("Task(nn.Tanh, (x.numpy(), y), (x, y))", "train must be tensors"),
+        ("Task(nn.Tanh, (x, y[:9]), (x, y))", "the tensors of train have [50, 9] rows"),
     ],
 )
 def test_a_wrong_task_is_explained(returned, message):
@@ -79,9 +81,9 @@ def test_runs_leave_pretrained_tensors_and_the_data_alone(scheduler):
     body += "    net.register_forward_pre_hook(lambda _, a: a[0].sub_(1))\n"
     body += "    return net\nw = torch.ones(2, 3)\nf = lambda: Task(build, (x, y), (x, y))\n"
     Path("task.py").write_text(HEAD + body)
-    same = "--optimizer sgd --optimizer sgd,dampening=0 --lr 0.1 --seeds 1 --steps 20"
+    same = "--optimizer sgd --optimizer sgd,dampening=0 --no-search --lr 0.1 --seeds 1 --steps 20"
     adlr(f"compare --task task.py:f {same} --out o {scheduler}")
-    first, second = results("o").values()
+    first, second = numbers("o").values()
     assert first["curves"] == second["curves"]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import struct
 import unicodedata
 from pathlib import Path
 
@@ -9,12 +10,12 @@ import numpy as np
 import pytest
 import safetensors
 from commandline import adlr, results
-from PIL import Image
+from PIL import Image, ImageOps
 from snippets import examples
 
-from adlr.lab import data
-from adlr.lab.data import decoding, pictures
 from adlr.lab.errors import InputError
+from adlr.lab.tasks import data
+from adlr.lab.tasks.data import decoding, pictures
 
 ROWS, COLUMNS = np.mgrid[:24, :32]
 GREY = (4 * ROWS + 5 * COLUMNS).astype(np.uint8)
@@ -71,6 +72,38 @@ def test_each_form_gives_the_clean_pixels(name):
     assert np.abs(pixels.astype(int) - expected).mean() < 1.5
 
 
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_turned_picture_keeps_its_upright_size(suffix, orientation):
+    exif, path = Image.Exif(), Path(f"a.{suffix}")
+    exif[0x0112] = orientation
+    Image.fromarray(COLOUR).save(path, exif=exif)
+    with Image.open(path) as picture:
+        expected = np.asarray(ImageOps.exif_transpose(picture))
+    (size,) = decoding.sizes([path], 128)
+    np.testing.assert_array_equal(decoding.pixels([path], (3, *size))[0].permute(1, 2, 0), expected)
+
+
+TURNED = struct.pack("<HHI4s", 274, 3, 1, b"\6")
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize(
+    ("tags", "size"),
+    [
+        (TURNED + struct.pack("<HHI4s", 282, 2, 3, b"72"), (32, 24)),  # a number as text
+        (TURNED + struct.pack("<HHII", 34665, 4, 1, 9_999), (32, 24)),  # a pointer past the end
+        (struct.pack("<HHI4s", 274, 2, 2, b"6") * 2, (24, 32)),
+        (None, (24, 32)),
+    ],
+)
+def test_faulty_metadata_does_not_stop_sound_pixels(suffix, tags, size):
+    exif = b"II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4) if tags else b"rubbish"
+    Image.fromarray(COLOUR).save(path := Path(f"a.{suffix}"), exif=b"Exif\0\0" + exif)
+    assert decoding.sizes([path], 128) == [size]
+    assert decoding.pixels([path], (3, *size)).float().mean() == pytest.approx(COLOUR.mean(), abs=2)
+
+
 def folder(root, count=10, name="{}.png"):
     """The first class is brighter on the right, and the second on the left."""
     random = np.random.default_rng(0)
@@ -125,6 +158,25 @@ def test_a_messy_folder_trains_as_the_clean_one(name):
     assert results("o") == before
     next((root / "犬").glob("*9*")).unlink()
     adlr("train --steps 3 --data 'my pets [1]' --out o", status=2)
+
+
+def test_folders_may_nest_deeper_than_pythons_stack():
+    deep = folder("pets") / "犬"
+    for _ in range(1_100):
+        (deep := deep / "a").mkdir()
+    Image.fromarray(COLOUR).save(deep / "last.png")
+    found = data.load("pets")
+    shutil.rmtree("pets")
+    assert len(found.train.targets) + len(found.test.targets) == 21
+
+
+def test_a_test_folder_that_copies_the_training_folder_is_named():
+    shutil.copytree(folder("pets/train"), "pets/test")
+    assert "100% of the test examples are also in" in adlr("train --data pets --steps 2")
+    for path in Path("pets/test/犬").iterdir():
+        Image.open(path).rotate(9).save(path)
+    assert "50% of the test examples" in adlr("train --data pets --steps 2 --out half")
+    assert "test examples" not in adlr("train --data pets/train --steps 2 --out none")
 
 
 def test_mixed_sizes_are_stretched_to_one():
@@ -196,5 +248,10 @@ def test_predictions_from_the_saved_weights():
     assert "holds no pictures" in adlr("predict runs/pets runs", status=2)
     exec(examples("docs/your-data.md", "Predicting")[0], names := {})
     assert (names["label"], names["probability"] > 0.9) == (CLASSES[0], True)
+    whole = Path("runs/pets/model.safetensors").read_bytes()
+    Path("runs/pets/model.safetensors").write_bytes(
+        whole[: len(whole) // 2].ljust(len(whole), b"\0")
+    )
+    assert "fails its checksum" in adlr("predict runs/pets photo.jpg", status=2)
     Path("runs/pets/model.safetensors").write_text("not weights")
     assert "damaged" in adlr("predict runs/pets photo.jpg", status=2)

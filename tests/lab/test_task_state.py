@@ -3,12 +3,11 @@
 import sys
 from pathlib import Path
 from types import ModuleType
-from unittest import mock
 
 import pytest
-from commandline import adlr, results
+from commandline import adlr, numbers, stopped
 
-from adlr.lab.own_task import _modules_in
+from adlr.lab.tasks.own import _modules_in
 
 TASK = """
 import random, threading
@@ -37,7 +36,7 @@ class Net(nn.Module):
 
 f = lambda: Task(Net, (x, x.sin()), (x, x.sin()), lambda z, y: (z - y).square().mean() * {factor})
 """
-# Thresholds, since a short trial must notice state that has no effect yet.
+# Thresholds, since the step after a checkpoint must notice state that has no effect yet.
 HIDDEN = {
     "attribute": {"inputs": "x * (1 + (tick(self.ticks) > 8))"},
     "class attribute": {"inputs": "x * (1 + (tick(self.calls) > 8))"},
@@ -49,6 +48,7 @@ HIDDEN = {
 }
 SAVED = {
     "buffer": {"inputs": "x * (1 + (tick(self.kept) > 8))"},
+    "Python's stream": {"factor": "random.random()"},
     "numpy's stream": {"factor": "np.random.beta(2, 2)"},
     "cached activation": {"inputs": "setattr(self, 'last', self.layer(x)) or self.last"},
     "lstm": {"build": "self.rnn = nn.LSTM(3, 3)", "inputs": "self.rnn(x)[0]"},
@@ -57,35 +57,41 @@ SAVED = {
     "sparse": {"build": "self.graph = torch.eye(3).to_sparse()"},
 }
 
+FLAGS = "--task task.py:f --optimizer sgd --lr 0.1 --steps 12 --batch-size 8 --tests 1"
+
 
 def write_task(build="", inputs="x", factor="1"):
     Path("task.py").write_text(TASK.format(build=build, inputs=inputs, factor=factor))
 
 
 @pytest.mark.parametrize("place", HIDDEN | SAVED)
-def test_a_study_in_turns_equals_an_unbroken_run(scheduler, place):
+def test_a_resumed_run_equals_an_unbroken_one(place, monkeypatch):
     write_task(**(HIDDEN | SAVED)[place])
-    flags = "--task task.py:f --optimizer sgd --lr 0.1 --steps 12 --batch-size 8 --tests 1"
-    adlr(f"train {flags} --seed 1 --out alone")
-    output = adlr(
-        f"compare {flags} --seeds 2 --validation 0 --checkpoint-every 0 --out o {scheduler}"
+    adlr(f"train {FLAGS} --out whole/o")
+    stopped(monkeypatch, after=4)
+    adlr(f"train {FLAGS} --checkpoint-every 0 --out cut/o", status=130)
+    assert ("starts again" in adlr(f"train {FLAGS} --out cut/o")) == (place in HIDDEN)
+    assert numbers("cut") == numbers("whole")
+
+
+@pytest.mark.parametrize("place", [*HIDDEN, "Python's stream"])
+def test_a_workers_second_run_equals_a_run_alone(scheduler, place):
+    write_task(**(HIDDEN | SAVED)[place])
+    adlr(f"train {FLAGS} --seed 1 --out alone")
+    flags = "--seeds 2 --validation 0 --no-search --no-anneal --checkpoint-every 0"
+    adlr(f"compare {FLAGS} {flags} --out o {scheduler}")
+    assert numbers("o")["sgd_lr=0.1_seed=1"] == numbers("alone")["alone"]
+
+
+def test_a_run_leaves_no_copy_of_the_task_behind(scheduler):
+    copies = "vars(__import__('builtins')).setdefault('copies', [])"
+    build = f"{copies}.append(__import__('weakref').ref(x))"
+    write_task(build, factor=f"len({{id(c()) for c in {copies} if c() is not None}})")
+    adlr(f"compare {FLAGS} --no-search --seeds 8 --out o {scheduler}")
+    first, *_, last = (
+        run["curves"]["loss"]["values"][0] for _, run in sorted(numbers("o").items())
     )
-    assert results("o")["sgd_lr=0.1_seed=1"]["curves"] == results("alone")["alone"]["curves"]
-    assert ("no checkpoints" in output) == (place in HIDDEN)
-
-
-def test_a_checkpoint_holds_pythons_stream():
-    write_task(factor="random.random()")
-    assert "no checkpoints" not in adlr("train --task task.py:f --steps 2")
-
-
-def test_a_turn_leaves_no_copy_of_the_task_behind(scheduler):
-    write_task(build="__import__('builtins').copies.append(__import__('weakref').ref(x))")
-    with mock.patch("builtins.copies", [], create=True) as copies:
-        flags = "--optimizer adlr --seeds 1 --steps 30 --checkpoint-every 0"
-        adlr(f"compare --task task.py:f {flags} {scheduler}")
-    alive = [copy() is not None for copy in copies[-29:]]
-    assert alive == [False] * 28 + [True]  # the class keeps the last
+    assert last < 3 * first  # the loss is multiplied by the number of copies that are alive
 
 
 def test_a_task_that_cannot_be_copied_is_explained():
@@ -102,7 +108,7 @@ def test_a_task_may_import_lazily():
             "lazy from lazy_scale import half\n" + Path("task.py").read_text()
         )
         adlr(f"train --task task.py:f --steps 4 --out {name}")
-    assert results("lazy")["lazy"]["curves"] == results("plain")["plain"]["curves"]
+    assert numbers("lazy")["lazy"]["curves"] == numbers("plain")["plain"]["curves"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The errors that the command line shows without a traceback."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,13 @@ def short_errors() -> Iterator[None]:
         yield
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (MemoryError, RuntimeError) as error:  # torch has no class for this on the CPU
+        if not (
+            isinstance(error, MemoryError) or re.search("(allocate|out of) memory", str(error))
+        ):
+            raise
+        print("error: out of memory: lower --batch-size, --size or --workers", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from the last checkpoint.", file=sys.stderr)

@@ -2,10 +2,12 @@
 
 import hashlib
 import re
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, ClassVar, Self
 
 NAMED_DATA = ("digits", "cifar10")
+BATCH_SIZE = 100
+SEARCH_SEED = 0
 OURS = "adlr"  # how the names of this library's optimizers begin
 
 
@@ -18,29 +20,42 @@ class Request:
     task: str | None = None
     size: int | None = None
     steps: int = 1_000
-    batch_size: int = 100
+    batch_size: int | None = None
     augment: bool = False
     precision: str = "auto"
     tests: int = 10
     validation: float = 0.0
     anneal: bool = False
+    search: bool = False
+    horizon: int | None = None
+
+    SHARED: ClassVar = ("data", "model", "steps", "augment", "tests", "anneal", "search", "horizon")
 
 
 @dataclass(frozen=True)
 class Setup:
     """What all runs of a comparison share."""
 
-    data: str  # a name for people: the fingerprint identifies it
+    data: str = field(compare=False)  # a name for people: the fingerprint identifies it
     fingerprint: str
     model: str
     steps: int
     batch_size: int
     augment: bool = False
     precision: str = "float32"
-    metric: str = "accuracy"  # or "loss"
+    metric: str = "accuracy"  # the score that decides
     tests: int = 10
-    validation: int = 0  # examples held out for choosing among settings
+    validation: int = 0  # examples held out for choosing among settings; -1 for a stream
     anneal: bool = False
+    search: bool = False  # rates are searched on SEARCH_SEED, and the other seeds are reported
+    horizon: int | None = None  # the length that optimizers plan for, if the run stops earlier
+    maximize: bool = False
+    overlap: float = field(default=0.0, compare=False)  # of the test set with the training set
+
+    @property
+    def sign(self) -> int:
+        """Times a score, it makes higher better."""
+        return 1 if self.maximize or self.metric == "accuracy" else -1
 
 
 @dataclass(frozen=True)
@@ -48,7 +63,12 @@ class Method:
     optimizer: str
     rule: str | None = None
     lr: float | None = None  # None where no starting rate is needed
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+    code: str = ""  # identifies the optimizer's and the trainer's; format 1 has none
+
+    @property
+    def is_ours(self) -> bool:
+        return self.optimizer.startswith(OURS) or self.rule == "drift"
 
     @property
     def label(self) -> str:
@@ -65,7 +85,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        """Safe as a folder's name on any system, and unlike that of any other run."""
+        """Safe as a folder's name on any system, and unlike that of any other setting or seed."""
         label = self.method.label
         slug = file_name(label)
         if slug != label.replace(" ", "_"):
@@ -75,6 +95,14 @@ class Run:
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self.setup) | asdict(self.method)
+
+    @classmethod
+    def from_json(cls, settings: dict[str, Any], seed: int) -> Self:
+        setup, method = (
+            {key.name: settings[key.name] for key in fields(kind) if key.name in settings}
+            for kind in (Setup, Method)
+        )
+        return cls(Setup(**setup), Method(**method), seed)
 
 
 def file_name(text: str) -> str:

@@ -10,11 +10,13 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from adlr.lab.data import decoding
 from adlr.lab.errors import InputError
-from adlr.lab.models import MODELS
-from adlr.lab.models.classifier import Classifier
-from adlr.lab.store import FORMAT, WEIGHTS, require_format
+from adlr.lab.results import FORMAT, require_format
+from adlr.lab.study.store import WEIGHTS
+from adlr.lab.tasks.data import decoding
+from adlr.lab.tasks.identity import fingerprint
+from adlr.lab.tasks.models import MODELS
+from adlr.lab.tasks.models.classifier import Classifier
 
 BATCH = 100
 
@@ -34,7 +36,11 @@ def serialise(model: nn.Module, name: str) -> bytes:
         }
     # Copies, since safetensors takes neither tied weights nor channels_last.
     tensors = {key: value.cpu().contiguous().clone() for key, value in model.state_dict().items()}
-    return safetensors.torch.save(tensors, about)
+    return safetensors.torch.save(tensors, about | {"checksum": _checksum(tensors, about)})
+
+
+def _checksum(tensors: dict[str, torch.Tensor], about: dict[str, str]) -> str:
+    return fingerprint([tensors[name] for name in sorted(tensors)], [about.get("classes", "")])
 
 
 def load(run: str | Path) -> Classifier:
@@ -49,6 +55,8 @@ def load(run: str | Path) -> Classifier:
         if about["model"] not in MODELS:
             raise InputError(f"{path} is from a task of your own: load it into that task's model")
         tensors = safetensors.torch.load_file(path)
+        if about.get("checksum") not in (None, _checksum(tensors, about)):  # format 1 has none
+            raise InputError(f"{path} is damaged: it fails its checksum")
         with torch.random.fork_rng(devices=[]):
             model = MODELS[about["model"]](tensors["mean"], tuple(json.loads(about["classes"])))
         model.load_state_dict(tensors)

@@ -4,24 +4,25 @@ import csv
 import re
 from collections.abc import Iterable, Sequence
 from io import StringIO
+from statistics import fmean, stdev
 
 from tabulate import LATEX_ESCAPE_RULES, tabulate
 
+from adlr.lab.report.stats import Table
 from adlr.lab.report.tables import Grid
-from adlr.lab.stats import Table
 
-VERDICTS = {"+": "better", "=": "no difference found", "-": "worse", "?": "too few seeds"}
+VERDICTS = {"win": "better", "tie": "no difference found", "loss": "worse", "?": "too few seeds"}
 SCORES = ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss")
 LATEX = str.maketrans(
     LATEX_ESCAPE_RULES | {"±": r"$\pm$", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
 )
 
 
-def markdown(grids: Sequence[Grid]) -> str:
+def markdown(answer: Sequence[str], grids: Sequence[Grid]) -> str:
     def escape(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", text)
 
-    parts = []
+    parts = list(map(escape, answer))
     for grid in grids:
         rows = [map(escape, row) for row in grid.rows]
         table = tabulate(rows, grid.header, "github", disable_numparse=True)
@@ -39,17 +40,17 @@ def latex(grids: Sequence[Grid]) -> str:
     return "\n".join(parts) + "\n"
 
 
-def cells_csv(table: Table, metric: str) -> str:
-    """A row that needs no rate stands once for each rate of its rivals."""
-    header = ["optimizer", "lr", "needs_lr", "runs", "diverged", f"mean_{metric}", "deviation"]
-    rows: list[list[object]] = [[*header, *(f"against {rival}" for rival in table.rivals)]]
-    verdicts = {rate: table.verdicts(table.column(rate)) for rate in table.rates}
-    for label, row in table.rows.items():
-        for rate in table.rates:
-            if cell := table.cell(label, rate):
-                marks = verdicts[rate][label] or [""] * len(table.rivals)
-                numbers = len(cell.runs), cell.diverged, cell.mean(), cell.deviation
-                rows.append([label, rate, None not in row, *numbers, *map(VERDICTS.get, marks)])
+def cells_csv(table: Table) -> str:
+    """Without a search, a row that needs no rate stands once for each rate of its rivals."""
+    header = ["optimizer", "lr", "needs_lr", "runs", "diverged", f"mean_{table.setup.metric}"]
+    rows: list[list[object]] = [[*header, "deviation", *(f"against {r}" for r in table.rivals)]]
+    for rate in [None] if table.setup.search else table.rates:
+        column = table.tuned if table.setup.search else table.column(rate)
+        for label, cell in column.items():
+            scores, marks = cell.scores(), table.verdicts(label, column) or [""] * len(table.rivals)
+            numbers = fmean(scores) if scores else None, stdev(scores) if scores[1:] else None
+            counts = cell.rate or rate, bool(cell.rate), len(cell.runs), cell.diverged
+            rows.append([label, *counts, *numbers, *map(VERDICTS.get, marks)])
     return _csv(rows)
 
 
@@ -57,7 +58,7 @@ def runs_csv(table: Table) -> str:
     keys = ("seed", "diverged", "steps_done", "seconds", *SCORES)
     rows = [
         [label, rate, *map(run.get, keys)]
-        for label, row in table.rows.items()
+        for label, row in [*table.rows.items(), *table.searches.items()]
         for rate, cell in row.items()
         for run in cell.runs
     ]

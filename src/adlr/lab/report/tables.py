@@ -1,12 +1,14 @@
 """The tables as plain text, ready for any format."""
 
+from statistics import fmean, stdev
 from typing import NamedTuple
 
-from adlr.lab import published
-from adlr.lab.stats import ABSENT, TOO_FEW, Cell, Table, rate_label
-from adlr.lab.store import Study
+import numpy as np
 
-DECIDED = {"+", "=", "-"}
+from adlr.lab import published
+from adlr.lab.report.answer import search_cost
+from adlr.lab.report.stats import TOO_FEW, Cell, Table, number, rate_label
+from adlr.lab.results import duration
 
 
 class Grid(NamedTuple):
@@ -16,98 +18,96 @@ class Grid(NamedTuple):
     notes: list[str]
 
 
-def grids(study: Study, table: Table) -> list[Grid]:
-    found = [_by_rate(study, table)]
-    if published.applies_to(study.setup):
-        found.append(_published())
-    if study.setup.validation:
-        found.append(_best(study, table))
+def grids(table: Table) -> list[Grid]:
+    found = [_scores(table), _costs(table)] if table.tuned else []
+    if not table.setup.search:
+        found.append(_by_rate(table))
+    if published.applies_to(table.setup):
+        header = ["optimizer", *map(rate_label, published.RATES)]
+        rows = [[name, *cells] for name, cells in published.TABLE.items()]
+        note = "Georgakopoulos and Plagianakos (2017), Table 1. In brackets: against SGD, Adam."
+        found.append(Grid("As published: 80,000 steps, 100 seeds", header, rows, [note]))
     return found
 
 
-def _by_rate(study: Study, table: Table) -> Grid:
-    seeds = _seeds(study)
-    columns, marks = _marked(table, [table.column(rate) for rate in table.rates], seeds)
-    rows = [
-        [f"{label} (needs none)" if None in row else label, *(c.get(label, "") for c in columns)]
-        for label, row in table.rows.items()
-    ]
-    notes = [f"Mean±standard deviation over {seeds} seeds." if seeds > 1 else "One seed."]
-    if len(study.results) < study.planned:
-        notes.append(f"Unfinished: {len(study.results):,} of {study.planned:,} runs are in.")
-    if marks & DECIDED:
-        notes.append(
-            f"Marks are against {' / '.join(table.rivals)} in the same column: + better, - worse, "
-            "= no difference found (two-sided rank-sum test at 5%)"
-            + ("; a dot where the rival has no run." if ABSENT in marks else ".")
+def _scores(table: Table) -> Grid:
+    rows = []
+    for label, cell in table.tuned.items():
+        tried = sorted(filter(None, table.searches.get(label, {}) | table.rows[label]))
+        edge = " (edge)" * (len(tried) > 1 and cell.rate in (tried[0], tried[-1]))
+        scores = [_summary(table, cell, best) for best in (True, False)]
+        rows.append([label, rate_label(cell.rate) + edge, *scores])
+    notes = [_seeds_note(table), "Rates and checks are picked on the validation split."]
+    if any("(edge)" in row[1] for row in rows):
+        notes.append("At an edge of the grid, a better rate may lie beyond it.")
+    header = ["optimizer", "rate", "at the best check", "at the end"]
+    return Grid(f"Test {_metric_title(table)}", header, rows, notes)
+
+
+def _costs(table: Table) -> Grid:
+    """The target is the score at which the best rival ends, or else the best of all."""
+    setup, cells = table.setup, table.tuned
+    setter = next((label for label in cells if label not in table.ours), next(iter(cells)))
+    target, rows = fmean(cells[setter].scores() or [np.nan]), []
+    for label, cell in cells.items():
+        curves = [r["curves"][f"test_{setup.metric}"] for r in cell.runs if not r["diverged"]]
+        means = map(fmean, zip(*(curve["values"] for curve in curves), strict=True))
+        checks = zip(curves[0]["steps"] if curves else [], means, strict=True)
+        reached = next(
+            (f"{s:,}" for s, mean in checks if setup.sign * (mean - target) >= 0), "never"
         )
-    if TOO_FEW in marks:
-        which = "Where a mark is ?, there" if marks & DECIDED else "There"
-        notes.append(f"{which} are too few seeds for the test to reject anything: it needs 4.")
-    if any(result["diverged"] for result in study.results):
-        notes.append("A run that diverged ranks last in the test, and has no part in the mean.")
-    title = f"Test {_metric_title(study)} by starting rate"
+        (runs, steps, seconds), each = search_cost(table, label), [r["seconds"] for r in cell.runs]
+        search = f"{runs} runs, {steps:,} steps, {duration(seconds)}" if runs else "none"
+        rows.append([label, search, duration(fmean(each)), reached])
+    goal = number(setup, target) + "%" * (setup.metric == "accuracy")
+    note = f"{goal} is where {setter} ends. A mean over seeds reaches it at one of its checks."
+    return Grid("Cost", ["optimizer", "the search", "one run", f"steps to {goal}"], rows, [note])
+
+
+def _by_rate(table: Table) -> Grid:
+    columns = {rate: table.column(rate) for rate in table.rates}
+    marks = {(k, rate): table.verdicts(k, cells) for rate, cells in columns.items() for k in cells}
+    words = {word for found in marks.values() for word in found}
+    decided = words & {"win", "tie", "loss"}
+
+    def text(label: str, rate: float | None) -> str:
+        if not (cell := columns[rate].get(label)):
+            return ""
+        found = ", ".join(marks[label, rate]) if decided else ""
+        return _summary(table, cell) + f" ({found})" * bool(found)
+
+    notes = [_seeds_note(table)]
+    if any(None in row for row in table.rows.values()) and len(table.rates) > 1:
+        notes.append("An optimizer that finds its own rate has the same runs in every column.")
+    if decided:
+        rivals = ", ".join(table.rivals)
+        notes.append(f"In brackets: against {rivals} in that column, by a rank-sum test at 5%.")
+    if TOO_FEW in words:
+        notes.append("There are too few seeds for the test to reject anything: it needs 4.")
+    rows = [[label, *(text(label, rate) for rate in table.rates)] for label in table.rows]
+    title = f"Test {_metric_title(table)} at the end, by starting rate"
     return Grid(title, ["optimizer", *map(rate_label, table.rates)], rows, notes)
 
 
-def _published() -> Grid:
-    return Grid(
-        "As published: 80,000 steps, 100 seeds",
-        ["optimizer", *map(rate_label, published.RATES)],
-        [[name, *cells] for name, cells in published.TABLE.items()],
-        ["Georgakopoulos and Plagianakos (2017), Table 1. Marks are against SGD / Adam."],
-    )
+def _seeds(table: Table) -> int:
+    return max(len(cell.runs) for row in table.rows.values() for cell in row.values())
 
 
-def _best(study: Study, table: Table) -> Grid:
-    rates = {label: table.best_rate(label) for label in table.rows}
-    best = {label: table.rows[label][rate] for label, rate in rates.items()}
-    (tests,), _ = _marked(table, [best], _seeds(study))
-    rows = []
-    for label, cell in best.items():
-        tried = sorted(filter(None, table.rows[label]))
-        edge = len(tried) > 1 and rates[label] in (tried[0], tried[-1])
-        validation = _number(cell, cell.mean("validation"))
-        rows.append([label, rate_label(rates[label]) + " (edge)" * edge, validation, tests[label]])
-    notes = [f"Picked on {study.setup.validation:,} examples held out from the training data."]
-    if any("(edge)" in row[1] for row in rows):
-        notes.append("At an edge of the grid, a better rate may lie beyond it: add one with --lr.")
-    title = f"Each optimizer at its best starting rate: {_metric_title(study)}"
-    return Grid(title, ["optimizer", "rate", "validation", "test"], rows, notes)
+def _seeds_note(table: Table) -> str:
+    seeds = _seeds(table)
+    return f"Mean±standard deviation over {seeds} seeds." if seeds > 1 else "One seed."
 
 
-def _marked(
-    table: Table, columns: list[dict[str, Cell]], seeds: int
-) -> tuple[list[dict[str, str]], set[str]]:
-    """Each cell's text, and the marks that occur. They are left out if none decides anything."""
-    verdicts = [table.verdicts(column) for column in columns]
-    marks = {mark for column in verdicts for found in column.values() for mark in found}
-
-    def text(cell: Cell, found: list[str]) -> str:
-        return f"{_summary(cell, seeds)} {'/'.join(found) if marks & DECIDED else ''}".strip()
-
-    pairs = zip(columns, verdicts, strict=True)
-    return [{k: text(cell, found[k]) for k, cell in cells.items()} for cells, found in pairs], marks
+def _metric_title(table: Table) -> str:
+    return "accuracy (%)" if table.setup.metric == "accuracy" else table.setup.metric
 
 
-def _seeds(study: Study) -> int:
-    return len({result["seed"] for result in study.results})
-
-
-def _metric_title(study: Study) -> str:
-    return "accuracy (%)" if study.setup.metric == "accuracy" else "loss"
-
-
-def _summary(cell: Cell, seeds: int) -> str:
-    text = _number(cell, cell.mean())
-    if cell.deviation is not None:
-        text += f"±{_number(cell, cell.deviation, digits=2)}"
-    if 0 < cell.diverged < len(cell.runs):
-        return f"{text} ({cell.diverged} of {len(cell.runs)} diverged)"
-    return text if len(cell.runs) == seeds else f"{text} (n={len(cell.runs)})"
-
-
-def _number(cell: Cell, value: float | None, digits: int = 4) -> str:
-    if value is None:
+def _summary(table: Table, cell: Cell, best: bool = False) -> str:
+    if not (scores := cell.scores(best=best)):
         return "diverged"
-    return f"{100 * value:.1f}" if cell.metric == "accuracy" else f"{value:.{digits}g}"
+    text, count = number(cell.setup, fmean(scores)), len(cell.runs)
+    if len(scores) > 1:
+        text += f"±{number(cell.setup, stdev(scores), digits=2)}"
+    for fate, runs in (("diverged", cell.diverged), ("dead", cell.dead)):
+        text += f" ({runs} of {count} {fate})" * bool(runs)
+    return text + f" (n={count})" * (count < _seeds(table))

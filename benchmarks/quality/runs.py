@@ -1,0 +1,57 @@
+"""A workload is a study of the lab's, whose folder keeps its runs."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from adlr.lab.cli.commands import run_study
+from adlr.lab.report.stats import Table
+from adlr.lab.run import methods
+from adlr.lab.run.code import code_of
+from adlr.lab.run.trainer import device_named
+from adlr.lab.settings import Request
+from adlr.lab.tasks.batches import tensors
+from adlr.lab.tasks.prepare import prepare_task
+from adlr.tensors.hardware import has_fast_bfloat16
+from benchmarks.quality.contenders import CONTENDERS
+from benchmarks.quality.workloads import WORKLOADS
+
+L2_PER_DECAY = 0.01  # a decoupled decay of 0.05 stands for the customary L2 of 5e-4
+
+
+def prepared(name, device):
+    """Rates are searched on the held-out data, with a seed that is not reported."""
+    workload = WORKLOADS[name]
+    task, fast = workload.task(), workload.real_size and has_fast_bfloat16(device_named(device))
+    settings = {"steps": workload.steps, "horizon": workload.declared, "tests": 1}
+    settings |= {"batch_size": workload.batch or len(tensors(task.train)[0])}
+    settings |= {"precision": "bfloat16" if fast else "float32", "anneal": True, "search": True}
+    task = replace(task, validation=task.test, clip=workload.clip)
+    task = replace(task, minimize="loss" if workload.goal == "loss" else None)
+    code = code_of("benchmarks.quality.workloads", on_adlr=False)
+    return prepare_task(Request(name, **settings), task, [code])
+
+
+def runs_of(name, optimizers, seeds, out, where):
+    """A row for each reported run. The folder's name changes with the workloads' code."""
+    workload, ready, entries = WORKLOADS[name], prepared(name, where.device), {}
+    norms = any(isinstance(layer, nn.BatchNorm2d) for layer in ready.model.modules())
+    decay = workload.weight_decay
+    numbers = {"decay": decay, "l2": decay * L2_PER_DECAY, "fivefold": 5 * decay}
+    lower = (16 if workload.pretrained else 1) * (2 if workload.real_size else 1)
+    for optimizer in optimizers:
+        text, first = CONTENDERS[optimizer]
+        text = text.format(**numbers, first_distance=1e-4 if norms else 1e-6)
+        entries[optimizer] = methods.entry(text, [first / lower] if first else [])
+    folder = Path(out, f"{name}_{ready.setup.precision}_{ready.setup.fingerprint}")
+    study = run_study(ready, list(entries.values()), seeds, folder, where)
+    current = {
+        run: r for run, r in study.results.items() if run.method.code == methods.code(run.method)
+    }
+    tuned = Table(study._replace(results=current)).tuned
+    for optimizer, entry in entries.items():
+        for run in (cell := tuned[entry.method.label]).runs:
+            scores = {key: run[f"test_{key}"] for key in ("loss", "accuracy")}
+            row = {"workload": name, "optimizer": optimizer, "rate": cell.rate, "seed": run["seed"]}
+            yield row | scores | {"untrained": run["untrained"]}

@@ -1,0 +1,1 @@
+"""One run: an optimizer trains a task from a seed."""

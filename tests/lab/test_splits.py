@@ -1,0 +1,86 @@
+"""Every form of data gives each row its turn, and the same batches after a resume."""
+
+import pickle
+import random
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+
+from adlr.lab.errors import InputError
+from adlr.lab.task import Task
+from adlr.lab.tasks.batches import tensors
+from adlr.lab.tasks.job import Job
+from adlr.lab.tasks.splits import split_of
+
+
+def pairs(count):
+    return torch.arange(count), -torch.arange(count)
+
+
+FORMS = {
+    "tensors": pairs,
+    "named tensors": lambda n: dict(zip("xy", pairs(n), strict=True)),
+    "tuples": lambda n: [(i, -i) for i in range(n)],
+    "dictionaries": lambda n: [{"x": [i, 0], "y": -float(i)} for i in range(n)],
+    "dataset": lambda n: TensorDataset(*pairs(n)),
+    "loader": lambda n: DataLoader(TensorDataset(*pairs(n)), 5, shuffle=True, drop_last=True),
+    "subset": lambda n: DataLoader(
+        TensorDataset(*pairs(99)), sampler=SubsetRandomSampler(range(n))
+    ),
+    "batch sampler": lambda n: DataLoader(
+        TensorDataset(*pairs(n)), batch_sampler=torch.arange(n).split(4)
+    ),
+}
+
+
+def rows_of(batches):
+    found = []
+    for x, y in map(tensors, batches):
+        assert x.reshape(len(x), -1)[:, 0].equal(-y.long())
+        found += (-y.long()).tolist()
+    return found
+
+
+@pytest.mark.parametrize("form", FORMS)
+@given(st.integers(8, 40), st.floats(0.01, 0.5))
+def test_an_epoch_shows_each_row_once_and_no_row_of_validation(form, count, fraction):
+    train, validation = split_of("train", FORMS[form](count), None, 1).hold_out(fraction)
+    held = rows_of(validation.in_order(3))
+    epoch = rows_of(islice(train.for_training(1, 0, 0), count))[: count - len(held)]
+    assert sorted(epoch + held) == list(range(count))
+    assert abs(len(held) - fraction * count) < 1
+
+
+class Noisy(IterableDataset):
+    def __iter__(self):
+        return ((i, -i) for i in random.sample(range(12), 12))
+
+
+@pytest.mark.parametrize("form", [*FORMS.keys() - {"batch sampler"}, "stream"])
+def test_the_order_follows_from_the_seed_alone(form):
+    def order(seed, start):
+        split = split_of("train", Noisy() if form == "stream" else FORMS[form](12), None, 4)
+        random.random(), torch.rand(1)
+        return rows_of(islice(split.for_training(4, seed, start), 6 - start))
+
+    assert order(1, 0)[16:] == order(1, 4) != order(2, 4)
+    assert order(1, 0)[:12] != order(1, 0)[12:]
+
+
+def test_a_stream_has_no_part_to_hold_out():
+    with pytest.raises(InputError, match="give the Task a validation split"):
+        split_of("train", Noisy(), None, 4).hold_out(0.1)
+
+
+def test_a_mapped_file_travels_by_its_name(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(10**6).reshape(-1, 10))
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")[500::2, 3:]
+    job = Job.of(Task(None, None, None), {"train": split_of("train", mapped, None, 2)})
+    sent = pickle.dumps(job)
+    assert len(sent) < 2_000
+    np.testing.assert_array_equal(pickle.loads(sent).open()[1]["train"].dataset, mapped)
