@@ -22,7 +22,7 @@ def in_two_stages(task, first_steps, batch_for):
         return F.cross_entropy(getattr(outputs := model(*inputs), "logits", outputs), labels)
 
     def metrics(model, batches):
-        return Objective(task, Convention(), CPU).score(model, lambda: batches)
+        return Objective(task, Convention(class_axis=1), CPU).score(model, batches)
 
     return replace(task, batch_loss=loss, metrics=metrics)
 

@@ -46,12 +46,12 @@ def runs_of(name, optimizers, seeds, out, where):
         entries[optimizer] = methods.entry(text, [first / lower] if first else [])
     folder = Path(out, f"{name}_{ready.setup.precision}_{ready.setup.fingerprint}")
     study = run_study(ready, list(entries.values()), seeds, folder, where)
-    current = {
-        run: r for run, r in study.results.items() if run.method.code == methods.code(run.method)
-    }
+    chosen = [entry.method for entry in methods.tried(entries.values(), ready.model, ready.setup)]
+    codes = {(method.label, method.code) for method in chosen}
+    current = {k: v for k, v in study.results.items() if (k.method.label, k.method.code) in codes}
     tuned = Table(study._replace(results=current)).tuned
-    for optimizer, entry in entries.items():
-        for run in (cell := tuned[entry.method.label]).runs:
+    for optimizer, method in zip(entries, chosen, strict=True):
+        for run in (cell := tuned[method.label]).runs:
             scores = {key: run[f"test_{key}"] for key in ("loss", "accuracy")}
             row = {"workload": name, "optimizer": optimizer, "rate": cell.rate, "seed": run["seed"]}
             yield row | scores | {"untrained": run["untrained"]}

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from distributed import LocalCluster
 
+from adlr.lab.report import figures
 from adlr.lab.study.cluster import _idle
 from adlr.lab.tasks.data import cifar10
 
@@ -36,6 +37,18 @@ def cifar(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _without_drawing(request, monkeypatch):
+    """Drawing takes most of a small study's time, so only tests that ask for `drawn` do it."""
+    if "drawn" not in request.fixturenames:
+        monkeypatch.setattr(figures, "charts", lambda _: {})
+
+
+@pytest.fixture
+def drawn():
+    pass
 
 
 @pytest.fixture(scope="session")

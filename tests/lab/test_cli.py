@@ -54,7 +54,7 @@ def test_anneal_warms_up_and_decays():
     assert results("o")["o"]["curves"]["lr"]["values"] == pytest.approx(expected)
 
 
-def test_compare_shows_divergence_and_goes_on(scheduler):
+def test_compare_shows_divergence_and_goes_on(scheduler, drawn):
     output = adlr(f"{SMALL} --out a {scheduler}")
     found = {name: result["test_accuracy"] for name, result in results("a").items()}
     assert len(found) == 6
@@ -64,6 +64,13 @@ def test_compare_shows_divergence_and_goes_on(scheduler):
     assert "diverged" in output
     assert "finds its own rate" in output
     assert "<td>diverged</td>" in Path("a/report.html").read_text("utf-8")
+
+
+def test_a_study_in_which_every_run_diverges_is_reported(scheduler, drawn):
+    flags = "--optimizer sgd,lr=1e30 --optimizer sgd,lr=1e31 --steps 20 --tests 1 --seeds 1"
+    output = adlr(f"compare {flags} {scheduler}")
+    assert "No optimizer won" in output
+    assert len(re.findall(r"sgd lr=\S+ +1e3. +diverged", output)) == 2
 
 
 def test_every_optimizer_starts_from_the_same_weights_and_batch(scheduler):
@@ -140,6 +147,7 @@ def test_a_bad_toml_file_is_explained(text, message):
         ("train --model paper", "not 8 x 8"),
         ("train --data nowhere", "nowhere does not exist"),
         ("train --data .", "needs a subfolder of pictures"),
+        ("train --optimizer adlr-auto,lr=1e-3", "bound it with max_lr"),
         ("train --device gpu", "cannot train on gpu"),
         ("train --optimizer sgd,schedule=step", "one of linear, constant"),
         ("compare --validation 0", "a search needs a validation split"),

@@ -57,6 +57,7 @@ def test_changed_code_beside_the_task_is_not_mixed_in():
         ("Task(lambda: nn.Linear(3, 2), (x.double(), y), (x, y))", "with .float()"),
         ("Task(lambda: nn.Linear(3, 2), (x, y), (x / 0, y))", "row 0 of test holds NaN"),
         ("Task(nn.Tanh, (x, y), 'test.csv')", "test must be tensors, or a dataset"),
+        ("Task(lambda: nn.Embedding(2, 3), *[(x.gt(0).long(),) * 2] * 2)", "either of two axes"),
         ("Task(lambda: nn.Linear(3, 2), x, x)", "give a batch_loss"),
         ("Task(lambda: nn.Linear(3, 2), (x, y), (x, y), maximize='f1')", "gives no f1"),
         ("Task(nn.Tanh, (x.numpy(), y), (x, y))", "train must be tensors"),

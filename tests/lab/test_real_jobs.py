@@ -73,6 +73,48 @@ def test_a_language_models_accuracy_is_that_of_its_own_targets(model):
     assert result["test_accuracy"] == 1
 
 
+ORDINARY = {
+    "as many tokens as classes": """
+loss = lambda logits, labels: nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+f = lambda: Task(lambda: nn.Embedding(6, 6), *[(tokens % 6, tokens % 6)] * 2, loss)""",
+    "a batch that is all padding": """
+labels = torch.cat([y[:20], y[:1] * 0 - 100])
+f = lambda: Task(lambda: nn.Linear(3, 2), (x, y), (x[:21], labels))""",
+    "a dictionary in and out, with more columns": """
+class Net(nn.Linear):
+    def forward(self, x):
+        return {"logits": super().forward(x)}
+rows = [{"id": f"row {i}", "x": x[i], "label": y[i].int()} for i in range(60)]
+f = lambda: Task(lambda: Net(3, 2), rows, rows)""",
+    "a loader of a stream": """
+class Rows(torch.utils.data.IterableDataset):
+    __iter__ = lambda self: zip(x, y)
+f = lambda: Task(lambda: nn.Linear(3, 2), DataLoader(Rows(), 20), Rows())""",
+    "metrics that read twice, or have no value": """
+def metrics(model, batches):
+    right = sum(model(x).argmax(1).eq(y).sum() for x, y in batches)
+    return {"accuracy": right / sum(len(y) for _, y in batches), "precision": float("nan")}
+f = lambda: Task(lambda: nn.Linear(3, 2), (x, y), (x, y), metrics=metrics)""",
+}
+
+
+@pytest.mark.parametrize("job", ORDINARY)
+def test_an_ordinary_job_learns(job):
+    size = "" if "stream" in job else "--batch-size 20"
+    result, output = trained(ORDINARY[job], f"--steps 60 --optimizer adam --lr 0.1 {size}")
+    assert result["test_accuracy"] > 0.9
+    assert "dead" not in output
+
+
+def test_a_run_that_overfits_is_not_dead():
+    model = "lambda: nn.Sequential(nn.Linear(3, 99), nn.ReLU(), nn.Linear(99, 2))"
+    noisy = "(x, y ^ (torch.arange(60) % 5 == 0))"
+    body = f"f = lambda: Task({model}, {noisy}, (x, y), None, (-x, 1 - y), minimize='loss')"
+    result, output = trained(body, "--steps 600 --tests 100 --optimizer adam --lr 0.05")
+    assert result["validation_loss"] > result["untrained"]
+    assert "dead" not in output
+
+
 def test_a_model_that_only_happens_to_take_labels_gets_none():
     body = """
 class Net(nn.Linear):

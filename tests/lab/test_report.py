@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from scipy.stats import rankdata
 
 from adlr.lab.report.stats import Cell, compared
-from adlr.lab.results import Result
+from adlr.lab.results import Merit, Result, best_of
 from adlr.lab.settings import Method, Run, Setup
 from adlr.lab.study import store
 
@@ -123,17 +123,23 @@ def test_the_best_rate_is_picked_on_validation(metric, best):
         ("sgd", 0.01): (LOW, 0.9),
         ("sgd", 0.001): (HIGH, 0.2),
     }
-    assert f"sgd {best}" in study(cells, validation=9, metric=metric)
+    assert f"sgd {best}" in study(cells, validation=99, metric=metric)
 
 
-def test_the_report_answers_first():
+def test_the_loss_decides_between_accuracies_that_differ_by_an_example_or_two():
+    merits = {"lucky": Merit(0.99, 0.3), "sound": Merit(0.98, 0.1), "shy": Merit(0.9, 0.05)}
+    setups = [Setup("", "", "", 1, 1, validation=count) for count in (100, 1_000)]
+    assert [best_of(merits, setup) for setup in setups] == ["sound", "lucky"]
+
+
+def test_the_report_answers_first(drawn):
     cells = {
-        ("adlr", None): ([(score + 0.1, score) for score in HIGH], (0.9, 0.8)),
+        ("adlr", None): ([(score + 0.1, score) for score in HIGH], (0.9, 0.5)),
         ("sgd", 0.1): ([0.99], 0.1),
         ("sgd", 0.01): ([0.99, *LOW], 0.9),  # the first is the search's, and is not reported
         ("sgd", 0.001): ([0.99], 0.2),
     }
-    output = study(cells, validation=9, search=True)
+    output = study(cells, validation=99, search=True)
     answer = (
         "adlr beat sgd by 50.0 points: a test accuracy of 75.0% against 25.0%. "
         "That is beyond the noise between seeds (p = 0.029)."
@@ -154,16 +160,17 @@ def test_the_report_answers_first():
         ([0.2, 0.3, 0.4, 0.5], None, "so neither has won"),
         (LOW, None, "is level with"),
         (HIGH[:2], None, "too few seeds to say how surely"),
-        (HIGH, 0.25, "25.0±12.9 (2 of 4 dead)"),
+        ([0.9, 0.9, 0.9, None], None, "adlr scored better, but 1 of its 4 runs diverged"),
+        (HIGH, 0.85, "25.0±12.9 (4 of 4 dead)"),
         (HIGH, 0.85, "No optimizer won: none did better than chance"),
     ],
 )
 def test_the_answer_claims_no_more_than_the_runs_show(ours, untrained, answer):
     cells = {("adlr", None): (ours, 0.5), ("sgd", 0.1): (LOW, 0.5)}
-    assert answer in study(cells, validation=9, untrained=untrained)
+    assert answer in study(cells, validation=99, untrained=untrained)
 
 
-def test_names_stay_text_in_every_format():
+def test_names_stay_text_in_every_format(drawn):
     name = r"=1+1 <script>$x^$|\input{a}_[b](c) & 50%"
     output = study({(name, 0.1): (LOW, 0), ("_sgd", 0.01): (LOW, 0)}, data=name)
     assert "<script>" in output
@@ -188,7 +195,7 @@ MEASURE = """<iframe src="report.html" width="360" onload="
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 @pytest.mark.parametrize(("scheme", "ink"), [(1, "rgb(0, 0, 0)"), (0, "rgb(255, 255, 255)")])
-def test_in_chromium_the_page_fits_a_phone_and_follows_dark_mode(scheme, ink):
+def test_in_chromium_the_page_fits_a_phone_and_follows_dark_mode(scheme, ink, drawn):
     study({(name, 10.0**-k): (LOW, 0) for name in ("adlr", "sgd") for k in range(2, 6)})
     Path("o/frame.html").write_text(MEASURE)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, T
 
 from adlr.lab.errors import InputError
 from adlr.lab.task import Task
+from adlr.lab.tasks import identity
 from adlr.lab.tasks.batches import tensors
 from adlr.lab.tasks.job import Job
 from adlr.lab.tasks.splits import split_of
@@ -31,6 +32,9 @@ FORMS = {
     "loader": lambda n: DataLoader(TensorDataset(*pairs(n)), 5, shuffle=True, drop_last=True),
     "subset": lambda n: DataLoader(
         TensorDataset(*pairs(99)), sampler=SubsetRandomSampler(range(n))
+    ),
+    "own generator": lambda n: DataLoader(
+        TensorDataset(*pairs(n)), shuffle=True, generator=torch.Generator()
     ),
     "batch sampler": lambda n: DataLoader(
         TensorDataset(*pairs(n)), batch_sampler=torch.arange(n).split(4)
@@ -70,6 +74,18 @@ def test_the_order_follows_from_the_seed_alone(form):
 
     assert order(1, 0)[16:] == order(1, 4) != order(2, 4)
     assert order(1, 0)[:12] != order(1, 0)[12:]
+
+
+def test_scoring_keeps_the_groups_of_a_batch_sampler():
+    rows = [torch.zeros(1 + index % 2) for index in range(8)]
+    split = split_of("test", DataLoader(rows, batch_sampler=[[0, 2, 4, 6], [1, 3, 5, 7]]), None, 3)
+    assert [batch.shape for batch in split.in_order(3)] == [(4, 1), (4, 2)]
+
+
+def test_an_overlap_shows_in_a_sample_of_a_large_dataset():
+    whole = split_of("train", TensorDataset(*pairs(20_000)), None, 1)
+    found = identity.overlap(identity.sample(whole.hold_out(0.1)[0]), identity.sample(whole))
+    assert found == pytest.approx(0.9, abs=0.03)
 
 
 def test_a_stream_has_no_part_to_hold_out():

@@ -72,7 +72,15 @@ def test_more_seeds_extend_a_study(scheduler):
     assert "over 2 seeds" in adlr(f"{SMALL} --seeds 1 --out o")
 
 
-def test_format_1_folders_open_and_go_on(scheduler):
+def test_a_stopped_study_may_end_with_fewer_seeds(scheduler, monkeypatch):
+    with monkeypatch.context() as patch:
+        stopped(patch, 6)
+        adlr(f"{SMALL} --seeds 9 --out o {scheduler}", status=130)
+    assert "Unfinished: 4 of 27" in adlr("report o")
+    assert "Unfinished" not in adlr(f"{SMALL} --out o {scheduler}")
+
+
+def test_format_1_folders_open_and_go_on(scheduler, drawn):
     shutil.copytree(Path(__file__).with_name("format_1"), "old")
     (done,) = results("old/study").values()
     assert f"{100 * done['test_accuracy']:.1f}" in adlr("report old/study")

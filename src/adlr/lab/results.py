@@ -1,13 +1,20 @@
 """What a finished run leaves behind."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from adlr.lab.errors import InputError
 from adlr.lab.settings import Run, Setup
 
 FORMAT = 2
+TIED_EXAMPLES = 2.5
+
+
+class Merit(NamedTuple):
+    score: float  # higher is better
+    loss: float
 
 
 class Curve(TypedDict):
@@ -30,7 +37,7 @@ class Result(TypedDict):
     validation_accuracy: float | None
     validation_loss: float | None
     curves: dict[str, Curve]
-    untrained: NotRequired[float | None]  # the test score that takes no training
+    untrained: NotRequired[float | None]  # the score that takes no training
 
 
 def require_format(path: Path | str, version: int) -> None:
@@ -47,29 +54,44 @@ def score(result: Result, setup: Setup, name: str, best: bool = False) -> float 
     curve = result["curves"].get(name)
     if result["diverged"] or not (curve and curve["steps"]):
         return None
-    step = max(_checks(result, setup))[-1] if best and setup.validation else curve["steps"][-1]
+    picked = best and setup.validation
+    step = best_of(_checks(result, setup), setup) if picked else curve["steps"][-1]
     return curve["values"][curve["steps"].index(step)]
 
 
-def merit(result: Result, setup: Setup) -> tuple[float, float]:
-    """How good the best validation check was. Its loss breaks ties."""
-    return (-math.inf, 0.0) if result["diverged"] else max(_checks(result, setup))[:2]
+def merit(result: Result, setup: Setup) -> Merit:
+    """How good the best validation check was."""
+    if result["diverged"]:
+        return Merit(-math.inf, math.inf)
+    checks = _checks(result, setup)
+    return checks[best_of(checks, setup)]
+
+
+def best_of[Key](merits: Mapping[Key, Merit], setup: Setup) -> Key:
+    """The highest score. Among accuracies that differ by a few examples, the loss decides."""
+    counted = setup.metric == "accuracy" and setup.validation > 0
+    margin = TIED_EXAMPLES / setup.validation if counted else 0
+    least = max(merit.score for merit in merits.values()) - margin
+    return min((key for key in merits if merits[key].score >= least), key=lambda k: merits[k].loss)
 
 
 def is_dead(result: Result, setup: Setup) -> bool:
-    """Whether the run ended no better than a model that has learnt nothing."""
-    last, untrained = score(result, setup, f"test_{setup.metric}"), result.get("untrained")
-    return last is not None and untrained is not None and setup.sign * (last - untrained) <= 0
+    """Whether the run is no better than a model that has learnt nothing."""
+    best = setup.metric != "accuracy"  # a loss also ends that high by overfitting
+    found = score(result, setup, f"{setup.judged}_{setup.metric}", best)
+    untrained = result.get("untrained")
+    return found is not None and untrained is not None and setup.sign * (found - untrained) <= 0
 
 
 def has_failed(result: Result, setup: Setup) -> bool:
     return result["diverged"] or is_dead(result, setup)
 
 
-def _checks(result: Result, setup: Setup) -> list[tuple[float, float, int]]:
+def _checks(result: Result, setup: Setup) -> dict[int, Merit]:
     scores, losses = (result["curves"][f"validation_{name}"] for name in (setup.metric, "loss"))
-    rows = zip(scores["values"], losses["values"], scores["steps"], strict=True)
-    return [(setup.sign * value, -loss, step) for value, loss, step in rows]
+    found, loss = (dict(zip(c["steps"], c["values"], strict=True)) for c in (scores, losses))
+    tested = result["curves"][f"test_{setup.metric}"]["steps"]
+    return {step: Merit(setup.sign * found[step], loss[step]) for step in found if step in tested}
 
 
 def overlap_warning(setup: Setup) -> str:

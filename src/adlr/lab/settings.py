@@ -53,6 +53,11 @@ class Setup:
     overlap: float = field(default=0.0, compare=False)  # of the test set with the training set
 
     @property
+    def judged(self) -> str:
+        """The split that tells whether a run has learnt anything."""
+        return "validation" if self.validation else "test"
+
+    @property
     def sign(self) -> int:
         """Times a score, it makes higher better."""
         return 1 if self.maximize or self.metric == "accuracy" else -1
@@ -65,15 +70,17 @@ class Method:
     lr: float | None = None  # None where no starting rate is needed
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     code: str = ""  # identifies the optimizer's and the trainer's; format 1 has none
+    fixed: bool = False  # at the user's own rate, beside others that are searched
 
     @property
     def is_ours(self) -> bool:
-        return self.optimizer.startswith(OURS) or self.rule == "drift"
+        return re.split("[-.]", self.optimizer)[0] == OURS or self.rule == "drift"
 
     @property
     def label(self) -> str:
-        """Names a row of the table: everything but the rate."""
+        """Names a row of the table: everything but a rate that is searched."""
         options = [f"{key}={_plain(value)}" for key, value in sorted(self.options.items())]
+        options += [f"lr={self.lr!r}"] if self.fixed else []
         return " ".join(filter(None, [self.optimizer, self.rule, *options]))
 
 
@@ -90,7 +97,7 @@ class Run:
         slug = file_name(label)
         if slug != label.replace(" ", "_"):
             slug += "_" + hashlib.sha256(label.encode()).hexdigest()[:8]
-        rate = "" if self.method.lr is None else f"_lr={self.method.lr!r}"
+        rate = "" if self.method.lr is None or self.method.fixed else f"_lr={self.method.lr!r}"
         return f"{slug}{rate}_seed={self.seed}"
 
     def as_json(self) -> dict[str, Any]:

@@ -28,6 +28,9 @@ def _contest(table: Table) -> list[str]:
     if not runner_up.scores():
         return [f"{first} won: every run of {second} diverged."]
     ours, theirs = (fmean(cell.scores(best=True)) for cell in (winner, runner_up))
+    if setup.sign * (ours - theirs) < 0:
+        lost = f"{runner_up.diverged} of its {len(runner_up.runs)} runs diverged"
+        return [f"{first} is the safer: {second} scored better, but {lost}."]
     verdict, p = compared(winner, runner_up, best=True)
     unit, points = ("%", " points") if setup.metric == "accuracy" else ("", "")
     lead = f"{number(setup, setup.sign * (ours - theirs), 2)}{points}"

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogFormatter, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from adlr.lab.report.stats import Cell, Table, rate_label
 
@@ -166,12 +166,16 @@ def _against_rate(table: Table, axes: Axes) -> None:
 def _scale(axes: Axes, name: str, values: list[Any]) -> None:
     axes.set_ylabel(NAMES.get(name, name.replace("_", " ", 1)))
     accuracy, low, high = name.endswith("_accuracy"), min(values or [0]), max(values or [1])
-    if not accuracy and low >= 0 and high > 0:  # a user's loss may be negative
+    if values and not accuracy and low >= 0 and high > 0:  # a user's loss may be negative
         low = min(value for value in values if value > 0)
         margin = max(high / low, 2) ** 0.05
         axes.set(yscale="log", ylim=(low / margin, high * margin))
-        axes.yaxis.set_major_formatter(LogFormatter())
-        axes.yaxis.set_minor_formatter(LogFormatter())
+        axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        if high < 100 * low:
+            axes.yaxis.set_major_locator(
+                LogLocator(subs=(1, 2, 5)) if high > 4 * low else MaxNLocator(5)
+            )
     elif accuracy and 0.95 < high <= 1 and low < 0.9:  # spreads the lines that crowd near 100%
         scale = (lambda y: -np.log(np.maximum(1.01 - y, 1e-9)), lambda y: 1.01 - np.exp(-y))
         axes.set_yscale("function", functions=scale)
@@ -180,7 +184,7 @@ def _scale(axes: Axes, name: str, values: list[Any]) -> None:
         margin = 0.05 * (high - low or 1)
         axes.set_ylim(low - margin, high + margin)
     if accuracy:
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
 
 
 def _inline(figure: Figure) -> str:

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from scipy.stats import PermutationMethod, mannwhitneyu
 
-from adlr.lab.results import Result, is_dead, merit, score
+from adlr.lab.results import Merit, Result, best_of, is_dead, merit, score
 from adlr.lab.settings import SEARCH_SEED, Setup
 from adlr.lab.study.store import Study
 
@@ -48,9 +48,10 @@ class Cell:
         finite = [value for value in self.merits(best=True) if value > -math.inf]
         return -self.diverged / len(self.runs), fmean(finite or [0.0])
 
-    def validated(self) -> tuple[float, ...]:
-        merits = [merit(run, self.setup) for run in self.runs if not run["diverged"]]
-        return tuple(map(fmean, zip(*merits, strict=True)))
+    def validated(self) -> Merit:
+        merits = [merit(run, self.setup) for run in self.runs]
+        finite = [found for found in merits if found.score > -math.inf] or merits
+        return Merit(*map(fmean, zip(*finite, strict=True)))
 
 
 def compared(ours: Cell, theirs: Cell, best: bool = False) -> tuple[str, float]:
@@ -100,13 +101,13 @@ class Table:
 
         def chosen(label: str) -> Cell:
             row, searched = self.rows[label], self.searches.get(label, {})
-            most = max(
-                len(cell.runs) for cell in row.values()
-            )  # an earlier search may have left some
-            return max(
-                (cell for cell in row.values() if len(cell.runs) == most or not self.setup.search),
-                key=lambda cell: (-cell.failures, (searched.get(cell.rate) or cell).validated()),
-            )
+            # An earlier search, with fewer seeds, may have settled on another rate.
+            sound = {
+                rate: (len(c.runs) * self.setup.search, -c.failures) for rate, c in row.items()
+            }
+            rates = [rate for rate in row if sound[rate] == max(sound.values())]
+            merits = {rate: (searched.get(rate) or row[rate]).validated() for rate in rates}
+            return row[best_of(merits, self.setup)]
 
         cells = {label: chosen(label) for label in self.rows} if self.setup.validation else {}
         return dict(sorted(cells.items(), key=lambda item: item[1].rank(), reverse=True))

@@ -51,11 +51,12 @@ def _costs(table: Table) -> Grid:
     target, rows = fmean(cells[setter].scores() or [np.nan]), []
     for label, cell in cells.items():
         curves = [r["curves"][f"test_{setup.metric}"] for r in cell.runs if not r["diverged"]]
-        means = map(fmean, zip(*(curve["values"] for curve in curves), strict=True))
-        checks = zip(curves[0]["steps"] if curves else [], means, strict=True)
-        reached = next(
-            (f"{s:,}" for s, mean in checks if setup.sign * (mean - target) >= 0), "never"
-        )
+        checks: dict[int, list[float]] = {}
+        for curve in curves:
+            for step, value in zip(curve["steps"], curve["values"], strict=True):
+                checks.setdefault(step, []).append(value)
+        there = [step for step in checks if setup.sign * (fmean(checks[step]) - target) >= 0]
+        reached = f"{min(there):,}" if there else "never"
         (runs, steps, seconds), each = search_cost(table, label), [r["seconds"] for r in cell.runs]
         search = f"{runs} runs, {steps:,} steps, {duration(seconds)}" if runs else "none"
         rows.append([label, search, duration(fmean(each)), reached])

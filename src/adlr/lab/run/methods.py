@@ -82,6 +82,8 @@ def entry(text: str, rates: Sequence[float] = (), rule: str | None = None) -> En
             raise InputError(f"--lr must be above 0 and finite, not {rate}")
     method = Method(name, None if name.startswith(f"{OURS}-") else rule, options=options)
     first = _kind(method).first_rate
+    if _is_drift(method) and own:
+        raise InputError(f"{name} finds its own rate under drift: bound it with max_lr or min_lr")
     if _is_drift(method) or not (own or first):
         return Entry(method, [None])
     return Entry(method, [*dict.fromkeys(map(float, own or rates))] or [first], not own)
@@ -102,6 +104,8 @@ def tried(entries: Iterable[Entry], model: nn.Module, setup: Setup) -> list[Entr
             raise InputError(f"{method.optimizer} needs {error.name}: install it") from error
         except Exception as error:  # other people's optimizers raise anything
             raise InputError(f"{method.label}: {error}") from error
+        if setup.search and not extends and len(rates) == 1 and rates[0]:
+            method = replace(method, lr=rates[0], fixed=True)
         found.append(Entry(replace(method, code=code(method)), rates, extends))
     return found
 
@@ -117,6 +121,8 @@ def build(method: Method, model: nn.Module, setup: Setup) -> Any:
     if not (known or (isinstance(make, type) and issubclass(make, Optimizer))):
         raise TypeError("that is no subclass of torch.optim.Optimizer")
     options = dict(kind.defaults) | ({"lr": method.lr} if method.lr else {})
+    if "foreach" in method.options or any(weight.is_complex() for weight in model.parameters()):
+        options.pop("fused", None)
     params: Any = model if kind.takes_module else model.parameters()
     if method.optimizer in PAPER_BASELINES and isinstance(model, Classifier):
         params, options["fused"] = model.groups(method.lr or 1.0), True

@@ -19,10 +19,11 @@ class MuonWithAdamW:
         if not self.views:
             raise ValueError("the model has no hidden matrix for Muon")
         rest = {"params": [weight for weight in self.weights if weight not in hidden]}
+        fused = not any(weight.is_complex() for weight in self.weights)
         options = {"adjust_lr_fn": "match_rms_adamw"} | options
         self.parts: tuple[torch.optim.Optimizer, ...] = (
             torch.optim.Muon(self.views.values(), lr, weight_decay, **options),
-            torch.optim.AdamW([rest], lr, weight_decay=weight_decay, fused=True),
+            torch.optim.AdamW([rest], lr, weight_decay=weight_decay, fused=fused),
         )
 
     @property

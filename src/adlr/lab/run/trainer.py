@@ -19,7 +19,7 @@ from adlr.lab.errors import InputError
 from adlr.lab.results import FORMAT, Curve, Result, score
 from adlr.lab.run import checkpoint, methods
 from adlr.lab.settings import Run
-from adlr.lab.tasks.batches import each
+from adlr.lab.tasks.batches import Batches, each
 from adlr.lab.tasks.job import Job, new_model
 from adlr.lab.tasks.models.classifier import Classifier
 from adlr.lab.tasks.objective import CHANCE, Objective
@@ -146,7 +146,7 @@ class Trainer:
             self.losses.append(loss := self.step(next(self.batches)))  # type: ignore[assignment]
             if self.step_count in self.points:
                 self._record(time.perf_counter() - start)
-        except NonFiniteGradientError:
+        except NonFiniteGradientError, OverflowError:  # the latter as from a perplexity
             self.diverged = True
         except (RuntimeError, ValueError) as error:  # some losses refuse NaN
             self.diverged = not all(w.isfinite().all() for w in self.model.parameters())
@@ -165,24 +165,26 @@ class Trainer:
             held_out = {name: split for name, split in self.splits.items() if name != "train"}
             with self.evaluating():
                 scores = {split: self._score(self.model, split) for split in {*held_out.values()}}
-            self.chance = scores[held_out["test"]].get(CHANCE)
+            self.chance = scores[self.splits[self.run.setup.judged]].get(CHANCE)
             for name, split in held_out.items():
                 values |= {f"{name}_{k}": v for k, v in scores[split].items() if k != CHANCE}
         # adlr skips gradients that are not finite, so a run that blew up may keep a finite loss.
         skipped = max(map(methods.skipped, self.optimizers))
         stuck = skipped > max(STUCK[0], STUCK[1] * self.step_count)
-        self.diverged = stuck or not all(map(math.isfinite, values.values()))
-        for name, value in {} if self.diverged else values.items():
+        odd = {name for name, value in values.items() if not math.isfinite(value)}
+        decisive = {f"{split}_{self.run.setup.metric}" for split in self.splits if self.finished}
+        self.diverged = stuck or bool(odd & {"loss", "test_loss", "validation_loss", *decisive})
+        for name in [] if self.diverged else [name for name in values if name not in odd]:
             curve = self.curves.setdefault(name, Curve(steps=[], values=[]))
             curve["steps"].append(self.step_count)
-            curve["values"].append(value)
+            curve["values"].append(values[name])
 
     def _score(self, model: nn.Module, split: Split) -> dict[str, float]:
         def batches() -> Iterator[Any]:
             return self._on_device(split, split.in_order(self.run.setup.batch_size))
 
         with randomness.apart(0, device=self.device), self._autocast():  # the same noise for all
-            return self.objective.score(model.eval(), batches)
+            return self.objective.score(model.eval(), Batches(batches))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -194,14 +196,11 @@ class Trainer:
             self._set_mode("eval")
             for optimizer in self.optimizers if averages else []:
                 stack.enter_context(adlr.averaged(optimizer))
-            if averages or hasattr(
-                getattr(self.optimizers[0], "inner", self.optimizers[0]), "eval"
-            ):
+            first, passing = self.optimizers[0], _Pass(self.model, self.objective)
+            if averages or hasattr(getattr(first, "inner", first), "eval"):
                 batches = ({"batch": b} for b in islice(self._training_batches(0), NORM_BATCHES))
                 with randomness.apart(0, device=self.device), self._autocast():
-                    stack.enter_context(
-                        ready_to_evaluate(_Pass(self.model, self.objective), batches)
-                    )
+                    stack.enter_context(ready_to_evaluate(passing, batches))
             yield
 
     def result(self) -> Result:
@@ -209,7 +208,7 @@ class Trainer:
         if untrained is None or setup.metric != "accuracy":
             with randomness.apart(self.run.seed, device=self.device):
                 model = new_model(self.task).to(self.device)
-            untrained = self._score(model, self.splits["test"]).get(setup.metric, math.nan)
+            untrained = self._score(model, self.splits[setup.judged]).get(setup.metric, math.nan)
         versions = {"adlr": adlr.__version__, "torch": str(torch.__version__)}
         result: Any = {
             "format": FORMAT,

@@ -39,7 +39,7 @@ def finish(
                 study.results[run] = news.result
                 if study.setup.search and (run.seed == SEARCH_SEED or not waiting):
                     waiting = deque(other for other in wanted() if other not in active)
-                    store.plan(out, study, waiting)
+                    store.plan(out, study, [*active, *waiting])
             show(run, news, len(waiting) + len(active))
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from adlr.lab.results import Result, has_failed, merit
+from adlr.lab.results import Result, best_of, has_failed, merit
 from adlr.lab.run.methods import Entry
 from adlr.lab.settings import SEARCH_SEED, Method, Run, Setup
 
@@ -44,19 +44,21 @@ def _search(
             return [run(rate, SEARCH_SEED) for rate in rates]
         tried |= {rate: results[run(rate, SEARCH_SEED)] for rate in rates}
         grid = sorted(tried)
-        ranked = sorted(grid, key=lambda rate: merit(tried[rate], setup), reverse=True)
+        merits = {rate: merit(tried[rate], setup) for rate in grid}
+        best = best_of(merits, setup)
         # Where nothing has learnt, the best is mere noise, and the way may lie on either side.
         lost = all(has_failed(result, setup) for result in tried.values())
-        near = [grid[0] / STRIDE, grid[-1] * STRIDE] if lost else _beside(ranked[0], grid)
+        near = [grid[0] / STRIDE, grid[-1] * STRIDE] if lost else _beside(best, grid)
         rates = [float(f"{r:.4g}") for r in near if extends and BOUNDS[0] <= r <= BOUNDS[1]]
-    # A rate that only one seed survives is no tuned rate, and gives way to the next best.
-    for rate in [rate for rate in ranked if not has_failed(tried[rate], setup)] or ranked[:1]:
-        runs = [run(rate, seed) for seed in seeds]
-        if not all(r in results for r in runs) or not any(
-            has_failed(results[r], setup) for r in runs
-        ):
-            break
-    return runs
+    # A rate that only some seeds survive is no tuned rate, and gives way to the next best.
+    left = {rate: merits[rate] for rate in grid if not has_failed(tried[rate], setup)}
+    while True:
+        runs = [run(best, seed) for seed in seeds]
+        left.pop(best, None)
+        failed = any(has_failed(results[r], setup) for r in runs if r in results)
+        if not (left and failed and all(r in results for r in runs)):
+            return runs
+        best = best_of(left, setup)
 
 
 def _beside(best: float, grid: Sequence[float]) -> list[float]:

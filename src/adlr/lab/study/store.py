@@ -50,7 +50,9 @@ def claim(folder: Path, command: str, setup: Setup, runs: Sequence[Run]) -> Iter
 
 
 def plan(folder: Path, study: Study, runs: Sequence[Run]) -> None:
-    study.planned[:] = dict.fromkeys([*study.planned, *(run.name for run in runs)])
+    """Lists these runs and the finished ones, each in the place that it has had."""
+    names = dict.fromkeys(run.name for run in [*study.results, *runs])
+    study.planned[:] = [name for name in dict.fromkeys([*study.planned, *names]) if name in names]
     owner = {"command": study.command, "setup": asdict(study.setup), "runs": study.planned}
     write_json(folder / CLAIM, {"format": FORMAT, **owner})
 

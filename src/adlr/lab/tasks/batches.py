@@ -1,11 +1,22 @@
 """A batch is a tensor, or tuples and dictionaries of them, with an example in each row."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
+
+
+@dataclass
+class Batches:
+    """Batches that can be gone through more than once."""
+
+    begin: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.begin()
 
 
 def each(function: Callable[[Any], Any], batch: Any) -> Any:

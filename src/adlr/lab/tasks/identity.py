@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from heapq import nsmallest
 from itertools import islice
 from typing import Any
 
@@ -22,8 +23,9 @@ def sample(split: Split) -> list[Any]:
     found, size = [], 0
     with randomness.apart(0):
         batches = split.in_order(1)
-        if isinstance(split, Rows):
-            batches = (split.take([split.indices[i]]) for i in torch.randperm(len(split)))
+        if isinstance(split, Rows):  # scattered by a hash, so that two splits of one set agree
+            rows = nsmallest(SAMPLED_ROWS, split.indices, lambda row: row * 2_654_435_761 % 2**32)
+            batches = (split.take([i]) for i in rows)
         for batch in islice(batches, SAMPLED_ROWS):
             found.append(each(lambda part: part.to("cpu"), batch))
             if (size := size + sum(part.nbytes for part in tensors(batch))) > SAMPLED_BYTES:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,37 +11,79 @@ from torch import Tensor, nn
 
 from adlr.lab.errors import InputError
 from adlr.lab.task import BatchLoss, Task
-from adlr.lab.tasks.batches import inputs_and_targets, tensors
+from adlr.lab.tasks.batches import Batches, inputs_and_targets, tensors
 
 CHANCE = "chance"  # among the scores: the accuracy that naming one class always could reach
 
 
 class Convention(NamedTuple):
-    has_loss: bool = False  # the model takes `labels`, and returns `.loss`
-    names_inputs: bool = True  # or else a dictionary's only input is passed without its name
+    """How a model is called, and how its outputs are read."""
+
+    has_loss: bool = False  # it takes `labels`, and returns its loss
+    names: tuple[str, ...] | None = None  # those of a dictionary's inputs that it takes, if not all
+    class_axis: int | None = None  # of the outputs, if the targets are class numbers
+    shifts: bool = False  # each output is for the next target, as in a causal model
+
+    def call(self, model: nn.Module, batch: Any) -> tuple[Any, Any, Any]:
+        """The model's own loss or None, its outputs, and the targets."""
+        inputs, targets = inputs_and_targets(batch)
+        named = {"labels": targets} if self.has_loss and targets is not None else {}
+        if isinstance(inputs, Mapping):
+            taken = inputs if self.names is None else {name: inputs[name] for name in self.names}
+            inputs, named = [] if taken else inputs.values(), taken | named
+        if isinstance(returned := model(*inputs, **named), Tensor):
+            return None, returned, targets
+        parts = returned if isinstance(returned, Mapping) else {}
+        loss = parts.get("loss", getattr(returned, "loss", None))
+        return loss, parts.get("logits", getattr(returned, "logits", returned)), targets
+
+    def by_class(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """A row of scores for each class number."""
+        if self.shifts:
+            targets = F.pad(targets[:, 1:], (0, 1), value=-100)
+        if outputs.ndim > 2:
+            outputs = outputs.movedim(self.class_axis or 1, -1).flatten(0, -2)
+        return outputs, targets.flatten().long()
 
 
 @torch.no_grad()
 def convention_of(task: Task, model: nn.Module, batch: Any) -> Convention:
     if task.batch_loss:
         return Convention()
-    inputs, targets = inputs_and_targets(batch)
-    accepted = inspect.signature(model.forward).parameters
-    named = not isinstance(inputs, Mapping) or len(inputs) > 1 or accepted.keys() >= inputs.keys()
-    offered = task.loss is None and (targets is None or accepted.keys() & {"labels", "kwargs"})
+    (inputs, targets), taken = (
+        inputs_and_targets(batch),
+        inspect.signature(model.forward).parameters,
+    )
+    takes_any = any(part.kind is part.VAR_KEYWORD for part in taken.values())
+    names = None if takes_any or isinstance(inputs, list) else (*filter(taken.get, inputs),)
+    offered = task.loss is None and (targets is None or takes_any or "labels" in taken)
     try:
-        outputs = _call(model, inputs, targets if offered else None, named)
+        loss, outputs, _ = Convention(offered, names).call(model, batch)
     except TypeError:  # its keywords are for other things
-        offered, outputs = False, _call(model, inputs, None, named)
-    if offered and getattr(outputs, "loss", None) is not None:
-        return Convention(True, named)
-    if targets is None:
+        loss, outputs, _ = Convention(False, names).call(model, batch)
+    plain = Convention(offered and loss is not None, names)
+    if targets is None and not plain.has_loss:
         raise InputError('a batch is (inputs, targets) or has "labels": else give a batch_loss')
-    if task.loss is None and getattr(outputs, "logits", outputs).shape[1:2] in [(), (1,)]:
-        raise InputError(
-            "the default loss needs a score for each of two or more classes: pass loss="
-        )
-    return Convention(False, named)
+    readings = list(_readings(plain, outputs, targets))
+    if plain.has_loss or task.loss:  # of several readings, the right one gives the same loss
+        loss = task.loss(outputs, targets) if task.loss else loss
+        if len(readings) > 1:
+            readings.sort(key=lambda r: abs(F.cross_entropy(*r.by_class(outputs, targets)) - loss))
+    elif len(readings) > 1:
+        raise InputError("the classes could be on either of two axes of the outputs: pass loss=")
+    elif outputs.shape[1:2] in [(), (1,)] and not readings:
+        raise InputError("the default loss needs scores for two or more classes: pass loss=")
+    return readings[0] if readings else plain
+
+
+def _readings(plain: Convention, outputs: Any, targets: Any) -> Iterator[Convention]:
+    if isinstance(outputs, Tensor) and isinstance(targets, Tensor):
+        integers = targets.dtype in (torch.int64, torch.int32, torch.int16, torch.uint8)
+        for axis in sorted({1, outputs.ndim - 1}) if integers and outputs.ndim > 1 else []:
+            if outputs.shape[axis] > 1 and outputs.select(axis, 0).shape == targets.shape:
+                yield plain._replace(class_axis=axis)
+                if plain.has_loss and targets.ndim == axis == 2:
+                    yield plain._replace(class_axis=axis, shifts=True)
 
 
 class Objective:
@@ -54,71 +96,36 @@ class Objective:
                 loss.to(device)
 
     @torch.no_grad()
-    def score(self, model: nn.Module, batches: Callable[[], Iterable[Any]]) -> dict[str, float]:
+    def score(self, model: nn.Module, batches: Batches | list[Any]) -> dict[str, float]:
         """The task's own metrics, and unless the loss is among them, the loss and the accuracy."""
-        own = self.task.metrics(model, batches()) if self.task.metrics else {}
-        scores = {} if "loss" in own else self._loss_and_accuracy(model, batches())
+        own = self.task.metrics(model, batches) if self.task.metrics else {}
+        scores = {} if "loss" in own else self._loss_and_accuracy(model, batches)
         return scores | {name: float(value) for name, value in own.items()}
 
-    def _loss_and_accuracy(self, model: nn.Module, batches: Iterable[Any]) -> dict[str, float]:
-        total: Any = 0.0
-        loss: Any
-        outputs: Any = None
-        targets: Any = None
-        rows, hits, labels = 0, [], []
+    def _loss_and_accuracy(self, model: nn.Module, batches: Any) -> dict[str, float]:
+        total, count, hits, labels = 0.0, 0, 0, []
         for batch in batches:
-            if self.task.batch_loss:
-                loss = sum(f(model, batch) for f in self.losses.values())
-            else:
-                loss, outputs, targets = self._forward(model, batch)
             size = len(columns[-1]) if (columns := tensors(batch)) else 1
-            total, rows = total + loss * size, rows + size
-            if pair := _by_class(outputs, targets):
-                if self.convention.has_loss and targets.ndim == 2:
-                    pair = _aligned(loss, outputs, targets)
-                counted = (pair[1] >= 0) & (pair[1] < pair[0].shape[1])  # others are padding
-                hits.append((pair[0].argmax(1) == pair[1]).sum())
-                labels.append(pair[1][counted])
-        scores = {"loss": float(total) / rows}
-        if hits and (count := len(everyone := torch.cat(labels))):
-            commonest = int(everyone.bincount().max()) / count
-            scores["accuracy"] = int(torch.stack(hits).sum()) / count
-            scores[CHANCE] = commonest + 2 * math.sqrt(commonest * (1 - commonest) / count)
-        return scores
+            if self.convention.class_axis is None:
+                loss: Any = sum(loss_of(model, batch) for loss_of in self.losses.values())
+            else:
+                loss, *pair = self._forward(model, batch)
+                scores, targets = self.convention.by_class(*pair)
+                labels.append(targets[(targets >= 0) & (targets < scores.shape[1])])  # no padding
+                size, hits = len(labels[-1]), hits + int((scores.argmax(1) == targets).sum())
+            total, count = total + (size and float(loss) * size), count + size
+        if not (labels and count):
+            return {"loss": total / count if count else math.nan}
+        commonest = int(torch.cat(labels).bincount().max()) / count
+        luck = min(2 * math.sqrt(commonest * (1 - commonest) / count), (1 - commonest) / 2)
+        return {"loss": total / count, "accuracy": hits / count, CHANCE: commonest + luck}
 
     def _forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any, Any]:
-        (inputs, targets), (has_loss, named) = inputs_and_targets(batch), self.convention
-        returned = _call(model, inputs, targets if has_loss else None, named)
-        outputs = getattr(returned, "logits", returned)
-        if has_loss:
-            return returned.loss, outputs, targets
+        loss, outputs, targets = self.convention.call(model, batch)
+        if self.convention.has_loss:
+            return loss, outputs, targets
         if isinstance(outputs, Tensor) and outputs.dtype == torch.bfloat16:
             outputs = outputs.float()
-        if self.task.loss:
-            return self.task.loss(outputs, targets), outputs, targets
-        return F.cross_entropy(*_by_class(outputs, targets) or (outputs, targets)), outputs, targets
-
-
-def _call(model: nn.Module, inputs: Any, labels: Any, named: bool) -> Any:
-    keywords = {} if labels is None else {"labels": labels}
-    if not isinstance(inputs, Mapping):
-        return model(*inputs, **keywords)
-    return model(**inputs, **keywords) if named else model(*inputs.values(), **keywords)
-
-
-def _by_class(outputs: Any, targets: Any) -> tuple[Tensor, Tensor] | None:
-    """Scores with the classes on their second axis, and class numbers, if that is what they are."""
-    if not (isinstance(outputs, Tensor) and getattr(targets, "dtype", None) == torch.int64):
-        return None
-    if outputs.shape[:1] + outputs.shape[2:] == targets.shape and outputs.ndim > 1:
-        return (outputs, targets) if outputs.shape[1] > 1 else None
-    if outputs.shape[:-1] == targets.shape and outputs.shape[-1] > 1:
-        return outputs.flatten(0, -2), targets.flatten()
-    return None
-
-
-def _aligned(loss: Tensor, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """A causal model shifts its labels itself, which shows in the loss that it reports."""
-    scores, shifted = logits.flatten(0, 1), F.pad(labels[:, 1:], (0, 1), value=-100)
-    options = [(scores, candidate.flatten()) for candidate in (labels, shifted)]
-    return min(options, key=lambda pair: float((F.cross_entropy(*pair) - loss).abs()))
+        if self.task.loss or self.convention.class_axis is None:
+            return (self.task.loss or F.cross_entropy)(outputs, targets), outputs, targets
+        return F.cross_entropy(*self.convention.by_class(outputs, targets)), outputs, targets

@@ -17,8 +17,8 @@ from adlr.lab.tasks.batches import leaves, tensors
 from adlr.lab.tasks.job import Job, new_model
 from adlr.lab.tasks.models import MODELS
 from adlr.lab.tasks.models.classifier import mean_picture
-from adlr.lab.tasks.objective import Objective, convention_of
-from adlr.lab.tasks.splits import Columns, Split, Stream, split_of
+from adlr.lab.tasks.objective import Batches, Objective, convention_of
+from adlr.lab.tasks.splits import Columns, Rows, Split, Stream, split_of
 from adlr.tensors.hardware import has_fast_bfloat16
 
 LEAST_FOR_BFLOAT16 = 1024  # values in a picture; below it the casts cost more than they save
@@ -70,7 +70,7 @@ def prepare_task(request: Request, task: Task, context: list[str]) -> Prepared:
 
 def _size_of_loader(data: Any) -> int | None:
     batches = getattr(data, "batch_sampler", None)
-    return batches and (data.batch_size or len(next(iter(batches))))
+    return None if batches is None else data.batch_size or len(next(iter(batches)))
 
 
 def _with_validation(train: Split, test: Split, fraction: float) -> dict[str, Split]:
@@ -83,20 +83,25 @@ def _with_validation(train: Split, test: Split, fraction: float) -> dict[str, Sp
 def _checked(
     request: Request, task: Task, splits: dict[str, Split], context: list[str]
 ) -> Prepared:
-    """Tries a copy of the task on a few rows, for slips that would pass for a run's fault."""
+    """Tries a copy of the task on a batch, for slips that would pass for a run's fault."""
     if (task.loss and task.batch_loss) or (task.maximize and task.minimize):
         raise InputError("a Task takes loss or batch_loss, and maximize or minimize, not both")
     job = Job.of(task, splits)
     task, splits = job.open()
     samples = {name: identity.sample(split) for name, split in splits.items()}
     randomness.seed(0)
-    model, batch = new_model(task).eval(), next(splits["train"].in_order(2))
+    size, train = request.batch_size or BATCH_SIZE, splits["train"]
+    train = replace(train, workers=0) if isinstance(train, Rows) else train
+    model, batch = new_model(task).eval(), next(train.for_training(size, 0, 0))
     doubles = [part.dtype == torch.float64 for part in (*tensors(batch)[:1], *model.parameters())]
     if doubles[0] and not any(doubles[1:]) and not task.batch_loss:
         raise InputError("the inputs are float64 and the model is not: convert them with .float()")
     job = replace(job, convention=convention_of(task, model, batch))
     objective = Objective(task, job.convention, randomness.CPU)
-    scores = objective.score(model, lambda: [batch])
+    try:
+        scores = objective.score(model, [batch])
+    except ArithmeticError, ValueError:  # a metric may need all the classes
+        scores = objective.score(model, Batches(partial(splits["test"].in_order, size)))
     metric = task.maximize or task.minimize or ("accuracy" if "accuracy" in scores else "loss")
     if metric not in scores:
         raise InputError(f"the task gives no {metric} to decide by: return it from metrics")
@@ -111,7 +116,7 @@ def _checked(
     setup = Setup(
         **{key: getattr(request, key) for key in Request.SHARED},
         fingerprint=identity.fingerprint(tensors(content), context),
-        batch_size=request.batch_size or BATCH_SIZE,
+        batch_size=size,
         precision=request.precision.replace("auto", "float32"),
         metric=metric,
         maximize=bool(task.maximize),
@@ -125,6 +130,6 @@ def _require_finite(name: str, split: Columns, objective: Objective, model: nn.M
     floats = [part for part in tensors(split.data) if part.is_floating_point()]
     for part in floats:
         if len(rows := (~part.isfinite().reshape(len(part), -1).all(1)).nonzero()[:2, 0]):
-            loss = objective.score(model, partial(list, [split.take(rows)]))["loss"]
+            loss = objective.score(model, [split.take(rows)])["loss"]
             if not torch.tensor(loss).isfinite():  # unless the task masks them
                 raise InputError(f"row {int(rows[0])} of {name} holds NaN or infinity")

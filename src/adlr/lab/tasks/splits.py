@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import batched, chain, count, islice
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from adlr.lab import randomness
 from adlr.lab.errors import InputError
 from adlr.lab.tasks import augmentation
-from adlr.lab.tasks.batches import each, leaves, stack, tensors
+from adlr.lab.tasks.batches import Batches, each, leaves, stack, tensors
 
 type Split = Columns | Rows | Stream
 MOST_COLUMNS = 3  # a longer tuple or list holds rows
@@ -101,20 +101,15 @@ class Rows:
     samples_batches: bool = False
     workers: int = 0
     held_out: frozenset[int] = frozenset()
+    _loaders: dict[int, Iterable[Any]] = field(default_factory=dict, init=False)  # and workers
 
     @classmethod
     def of_loader(cls, loader: Any) -> Self:
         sampler = loader.sampler if loader.batch_size else loader.batch_sampler
         drawn = sampler if loader.batch_size else chain.from_iterable(sampler)
         indices = sorted(set(map(int, drawn)))
-        return cls(
-            loader.dataset,
-            loader.collate_fn,
-            indices,
-            sampler,
-            not loader.batch_size,
-            loader.num_workers,
-        )
+        how = sampler, not loader.batch_size, loader.num_workers
+        return cls(loader.dataset, loader.collate_fn, indices, *how)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -124,7 +119,13 @@ class Rows:
         return replace(self, indices=rest, held_out=frozenset(held)), replace(self, indices=held)
 
     def in_order(self, size: int) -> Iterator[Any]:
-        return self._load(enumerate(batched(self.indices, size, strict=False)), seed=0)
+        if size not in self._loaders:
+            plan: Iterable[Sequence[int]] = batched(self.indices, size, strict=False)
+            if self.samples_batches:  # its rows may fit together only as it groups them
+                own = set(self.indices)
+                plan = ([i for i in map(int, rows) if i in own] for rows in self._epoch(0, 0))
+            self._loaders[size] = self._load(list(enumerate(filter(None, plan))), seed=0)
+        yield from self._loaders[size]
 
     def for_training(self, size: int, seed: int, start: int) -> Iterator[Any]:
         order = chain.from_iterable(self._epoch(seed, epoch) for epoch in count())
@@ -133,7 +134,7 @@ class Rows:
             plan = filter(None, map(list, map(self._kept, order)))
         else:
             plan = batched(self._kept(order), min(size, len(self)), strict=True)
-        return self._load(islice(enumerate(plan), start, None), seed)
+        yield from self._load(islice(enumerate(plan), start, None), seed)
 
     def take(self, rows: Sequence[int]) -> Any:
         many = getattr(self.dataset, "__getitems__", None)
@@ -144,17 +145,18 @@ class Rows:
 
     def _epoch(self, seed: int, epoch: int) -> list[Any]:
         with randomness.apart(seed, epoch):
+            if generator := getattr(self.sampler, "generator", None):  # it would ignore the seed
+                generator.set_state(torch.get_rng_state())
             if self.sampler is not None:
                 return list(self.sampler)
             return [self.indices[index] for index in torch.randperm(len(self)).tolist()]
 
-    def _load(self, plan: Iterable[tuple[int, Sequence[int]]], seed: int) -> Iterator[Any]:
+    def _load(self, plan: Iterable[tuple[int, Sequence[int]]], seed: int) -> Iterable[Any]:
         if not self.workers:
-            yield from (self.take(rows) for _, rows in plan)
-            return
+            return Batches(lambda: (self.take(rows) for _, rows in plan))
+        batches: Any = _SeededBatches(cloudpickle.dumps(replace(self)), seed)
         options: Any = {"num_workers": self.workers, "generator": torch.Generator()}
-        batches: Any = _SeededBatches(cloudpickle.dumps(self), seed)
-        yield from (DataLoader(batches, None, sampler=plan, **options))
+        return DataLoader(batches, None, sampler=plan, persistent_workers=True, **options)
 
 
 @dataclass
