@@ -4,6 +4,11 @@ import itertools
 import json
 import os
 import shlex
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from typer.testing import CliRunner
@@ -13,6 +18,8 @@ from adlr.lab.cli import app
 SMALL = (
     "compare --no-search --steps 20 --seeds 2 --lr 1e-2 --lr 1e9 --optimizer sgd --optimizer adlr"
 )
+DASK = "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0"
+DASK += " --scheduler-file scheduler.json"
 
 
 def adlr(command, *paths, status=0):
@@ -20,6 +27,34 @@ def adlr(command, *paths, status=0):
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.output
+
+
+@contextmanager
+def started(module, command, folder=".", output=subprocess.PIPE):
+    """A process in a group of its own, which ends with the block."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", module, *command.split()],
+        cwd=folder,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def results(folder):

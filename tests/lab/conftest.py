@@ -1,12 +1,13 @@
 import hashlib
+import json
 import pickle
+from subprocess import DEVNULL
 
 import numpy as np
 import pytest
-from distributed import LocalCluster
+from commandline import DASK, started, wait_for
 
 from adlr.lab.report import figures
-from adlr.lab.study.cluster import _idle
 from adlr.lab.tasks.data import cifar10
 
 
@@ -52,21 +53,18 @@ def drawn():
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    """A worker inside this process, whose child spares each test the start of new ones."""
-    with LocalCluster(
-        n_workers=1,
-        threads_per_worker=1,
-        processes=False,
-        protocol="tcp",
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-    ) as cluster:
-        yield cluster
-    while _idle:
-        _idle.pop().close()
+def cluster(tmp_path_factory):
+    """It spares each test the start of a worker. In this process it would draw from `random`."""
+    far = tmp_path_factory.mktemp("far")
+    with (
+        started("dask", f"scheduler --port 0 {DASK}", far, DEVNULL) as scheduler,
+        started("dask", f"worker --nthreads 1 {DASK}", far, DEVNULL),
+    ):
+        file = far / "scheduler.json"
+        wait_for(lambda: file.exists() and file.read_text().endswith("}"), scheduler)
+        yield far, json.loads(file.read_text())["address"]
 
 
 @pytest.fixture
 def scheduler(cluster):
-    return f"--scheduler {cluster.scheduler_address}"
+    return f"--scheduler {cluster[1]}"

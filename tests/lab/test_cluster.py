@@ -2,16 +2,14 @@
 
 import os
 import signal
-import subprocess
 import sys
-import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
-from commandline import adlr, numbers
+from commandline import DASK, adlr, numbers, started, wait_for
 from distributed import Client
 
 from adlr.lab.study import store, workers
@@ -37,34 +35,6 @@ STUDY = (
     "compare --task task.py:regression --steps 60 --seeds 2 "
     "--optimizer adlr-adamw --optimizer sgd,lr=[1e-2,1e-1]"
 )
-
-
-@contextmanager
-def started(module, command, folder="."):
-    """A process in a group of its own, which ends with the block."""
-    process = subprocess.Popen(
-        [sys.executable, "-m", module, *command.split()],
-        cwd=folder,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
-
-
-def wait_for(condition, process):
-    deadline = time.monotonic() + 240
-    while not condition():
-        assert process.poll() is None, process.communicate()[0]
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def has_checkpoint():
@@ -121,29 +91,23 @@ def test_ctrl_c_inside_a_finalizer_is_not_lost(scheduler, monkeypatch, seeds):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
-def test_a_cluster_that_shares_no_files_and_loses_a_worker(expected, tmp_path_factory):
-    far = tmp_path_factory.mktemp("far")
-    common = (
-        f"--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0 --scheduler-file {far}/s"
-    )
+def test_a_cluster_that_shares_no_files_and_loses_a_worker(expected, cluster):
+    far, address = cluster
     with ExitStack() as stack:
-        scheduler = stack.enter_context(started("dask", f"scheduler --port 0 {common}", far))
-        worker = f"worker --nthreads 1 {common}"
-        doomed = stack.enter_context(started("dask", f"{worker} --no-nanny", far))
-        stack.enter_context(started("dask", worker, far))
-        wait_for((far / "s").exists, scheduler)
-        client = stack.enter_context(Client(scheduler_file=str(far / "s"), set_as_default=False))
+        doomed = stack.enter_context(started("dask", f"worker --nthreads 1 --no-nanny {DASK}", far))
+        client = stack.enter_context(Client(address, set_as_default=False))
         client.wait_for_workers(2, timeout=120)
-        flags = f"--out cut --checkpoint-every 0 --scheduler {client.scheduler.address}"
+        flags = f"--out cut --checkpoint-every 0 --scheduler {address}"
         study = stack.enter_context(started("adlr", f"{STUDY} {flags}"))
 
         wait_for(has_checkpoint, study)
+        wait_for(lambda: all(client.processing().values()), study)
         doomed.kill()
         assert len(numbers("cut")) < len(expected)
         output = study.communicate(timeout=240)[0]
         assert study.returncode == 0, output
     assert numbers("cut") == expected
-    assert {path.name for path in far.iterdir()} <= {"s"}
+    assert {path.name for path in far.iterdir()} <= {"scheduler.json"}
 
 
 @pytest.mark.parametrize(("limit", "count"), [(2**20, 1), (3.5 * 2**30, 3), (2**40, 8)])
