@@ -109,6 +109,20 @@ def test_steps_that_cancel_are_not_taken_for_short_ones(inner):
     assert ceiling(lambda step: (-1) ** step) == pytest.approx(on_noise, rel=0.25)
 
 
+def test_dead_units_do_not_raise_the_rate():
+    def ceiling(alive):
+        torch.manual_seed(0)
+        weight = nn.Parameter(0.02 * torch.randn(64, 64))
+        optimizer = adlr.Adaptive(optim.NAdam([weight]), pretrained=True, total_steps=1_600)
+        for step in range(400):
+            weight.grad = torch.randn(64, 64)
+            weight.grad[alive if step > 100 else 64 :] = 0
+            optimizer.step()
+        return adlr.diagnostics(optimizer)["ceiling"]
+
+    assert ceiling(alive=8) == pytest.approx(ceiling(alive=64), rel=0.15)
+
+
 def test_a_vocabulary_of_large_weights_does_not_hold_the_others_still():
     def moved(scale):
         torch.manual_seed(0)

@@ -110,8 +110,9 @@ class Drift:
                 g, turned = g.add(w, alpha=l2), turned.add_(moved, alpha=l2)
             count = w.new_full((), len(w))
             squares, gauged = moved @ moved, count
-            if is_vocabulary(sample.bucket.params[0]) and not direction.step_size_is_known:
-                squares, gauged = VOCABULARY_SAY * squares, VOCABULARY_SAY * count
+            if not direction.step_size_is_known:  # dead units would make the steps look short
+                say = (g != 0) * (VOCABULARY_SAY if is_vocabulary(sample.bucket.params[0]) else 1.0)
+                squares, gauged = (say * moved) @ moved, say.sum().to(moved.dtype)
             sums = g @ behind, turned @ moved, behind @ behind, squares, gauged, count
             rows.append(torch.stack(sums) * sample.multiplicity)
         total = torch.stack(rows).sum(0)

@@ -127,7 +127,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     # While fresh weights give nonsense, steps all point one way, and can flatten a body for good.
     damping = maximum(1.0, state.damped * coherence)
     if not run.step_size_is_known:
-        seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (count > 0)
+        seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (gauged > 0)
         state = _gauge(state, distance / speed_of_noise, steps, pull, seen, run)
         damping = where(state.fresh > 0, _allowance(state._replace(signal=signal), run), 1.0)
     leeway = (1 + state.fresh * age / HORIZON) / damping
@@ -177,8 +177,9 @@ def _gauge(
     longest = maximum(state.longest_stride, where(state.age < _warm_up(run), 0.0, usual))
     # It rises at once. It falls by steps, since some optimizers hardly move at first, and only
     # so far, or else dead units and vanishing gradients would raise the rate without end.
-    least = maximum(single, FLOOR * longest) / _middling(run)
-    newest = where(steps == 1, newest / _middling(run), newest)
+    middling = _middling(run)
+    least = maximum(single / _coherence(state, run), FLOOR * longest / middling)
+    newest = where(steps == 1, newest / middling, newest)
     step_size = maximum(maximum(usual, newest), maximum(least, state.step_size * FLOOR**steps))
     return state._replace(
         step_size=where(seen, step_size, state.step_size),
@@ -191,10 +192,13 @@ def _gauge(
 
 
 def _allowance(state: DriftState, run: Run) -> Scalar:
-    """Makes up for the coherence in a measured step size, while the weights do travel."""
-    middling = _middling(run)
-    travelling = clamp(0.0, state.signal / SLACK, 1.0)
-    return where(state.fresh > 0, lerp(1.0, middling, travelling) / run.memory, sqrt(middling))
+    """Makes up for the coherence in a measured step size."""
+    return where(state.fresh > 0, _coherence(state, run) / run.memory, sqrt(_middling(run)))
+
+
+def _coherence(state: DriftState, run: Run) -> Scalar:
+    """What a stride is taken to hold: some, while the signal says that the weights travel."""
+    return lerp(1.0, _middling(run), clamp(0.0, state.signal / SLACK, 1.0))
 
 
 def _middling(run: Run) -> float:
