@@ -21,7 +21,7 @@ from adlr.lab.tasks.prepare import prepare, prepare_task
 from benchmarks.quality.networks import mlp
 
 PAPER_STEPS, PAPER_ACCURACY = 80_000, 0.784
-OWN_MODELS = {"50K": ((256, 128, 128, 10), 20_000), "20M": ((256, *[2_048] * 6, 10), 400)}
+OWN_MODELS = {"50K": ((256, 128, 128, 10), 20_000), "22M": ((256, *[2_048] * 6, 10), 400)}
 
 
 class Lrn(nn.Module):
@@ -69,14 +69,19 @@ def drawn(inputs, targets):
 def main(data: str = "cifar10", steps: int = 2_000, paper: bool = True, own: bool = True):
     torch.set_flush_denormal(True)
     for method in (Method("adlr", "caffe", 1e-5), Method("adlr-muon")) * paper:
-        setup, job, *_ = prepare(Request(data, "paper", steps=steps, tests=1), CPU)
+        setup, job, *_ = prepare(Request(data, "paper", steps=steps), CPU)
         trainer, model = Trainer(Run(setup, method, 0), job, CPU), plain_network()
         inputs, targets = job.columns["train"].data
         optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=0.004)
         ours, plain = race(trainer, model, optimizer, drawn(inputs - trainer.model.mean, targets))
+        start = time.perf_counter()
+        with torch.no_grad():
+            for pixels in (job.columns["test"].data[0] - trainer.model.mean).split(100):
+                model(pixels)
+        tests = setup.tests * (time.perf_counter() - start) / steps
         accuracy = trainer.result()["test_accuracy"]
         print(
-            f"{method.label}: {accuracy:.1%} in {steps * ours:.0f} s, {plain / ours:.2f}x as fast"
+            f"{method.label}: {accuracy:.1%} in {steps * ours:.0f} s, {(plain + tests) / ours:.2f}x"
         )
         if accuracy >= PAPER_ACCURACY:
             print(

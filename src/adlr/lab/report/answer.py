@@ -34,14 +34,15 @@ def _contest(table: Table) -> list[str]:
     verdict, p = compared(winner, runner_up, best=True)
     unit, points = ("%", " points") if setup.metric == "accuracy" else ("", "")
     lead = f"{number(setup, setup.sign * (ours - theirs), 2)}{points}"
-    outcome = "is level with" if ours == theirs else "beat" if verdict == "win" else "is ahead of"
+    level = number(setup, ours) == number(setup, theirs) and verdict != "win"
+    outcome = "is level with" if level else "beat" if verdict == "win" else "is ahead of"
     sure = {
         "win": f"That is beyond the noise between seeds (p = {p:.2g}).",
         TOO_FEW: "There are too few seeds to say how surely: that takes 4.",
     }.get(verdict, f"That is within the noise between seeds (p = {p:.2g}), so neither has won.")
     scores = f"{number(setup, ours)}{unit} against {number(setup, theirs)}{unit}"
     return [
-        f"{first} {outcome} {second}{f' by {lead}' * (ours != theirs)}: "
+        f"{first} {outcome} {second}{f' by {lead}' * (not level)}: "
         f"a test {setup.metric} of {scores}. {sure}",
         " ".join(_cost(table, label) for label in (first, second)),
     ]
