@@ -65,7 +65,7 @@ class Noisy(IterableDataset):
         return ((i, -i) for i in random.sample(range(12), 12))
 
 
-@pytest.mark.parametrize("form", [*FORMS.keys() - {"batch sampler"}, "stream"])
+@pytest.mark.parametrize("form", sorted({*FORMS, "stream"} - {"batch sampler"}))
 def test_the_order_follows_from_the_seed_alone(form):
     def order(seed, start):
         split = split_of("train", Noisy() if form == "stream" else FORMS[form](12), None, 4)

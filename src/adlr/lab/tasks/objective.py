@@ -30,7 +30,7 @@ class Convention(NamedTuple):
         named = {"labels": targets} if self.has_loss and targets is not None else {}
         if isinstance(inputs, Mapping):
             taken = inputs if self.names is None else {name: inputs[name] for name in self.names}
-            inputs, named = [] if taken else inputs.values(), taken | named
+            inputs, named = [] if taken else inputs.values(), {**taken, **named}
         if isinstance(returned := model(*inputs, **named), Tensor):
             return None, returned, targets
         parts = returned if isinstance(returned, Mapping) else {}

@@ -13,11 +13,11 @@ from adlr.lab.errors import InputError
 from adlr.lab.settings import BATCH_SIZE, Request, Setup
 from adlr.lab.task import Task
 from adlr.lab.tasks import data, identity, own
-from adlr.lab.tasks.batches import leaves, tensors
+from adlr.lab.tasks.batches import Batches, leaves, tensors
 from adlr.lab.tasks.job import Job, new_model
 from adlr.lab.tasks.models import MODELS
 from adlr.lab.tasks.models.classifier import mean_picture
-from adlr.lab.tasks.objective import Batches, Objective, convention_of
+from adlr.lab.tasks.objective import Objective, convention_of
 from adlr.lab.tasks.splits import Columns, Rows, Split, Stream, split_of
 from adlr.tensors.hardware import has_fast_bfloat16
 
