@@ -35,6 +35,7 @@ STUDY = (
     "compare --task task.py:regression --steps 60 --seeds 2 "
     "--optimizer adlr-adamw --optimizer sgd,lr=[1e-2,1e-1]"
 )
+WHOLE = {}  # the numbers of that study when nothing disturbs it
 
 
 def has_checkpoint():
@@ -45,14 +46,17 @@ def has_checkpoint():
 def expected(scheduler):
     Path("task.py").write_text(TASK)
     Path("my_layers.py").write_text(LAYERS)
-    adlr(f"{STUDY} --out whole {scheduler}")
-    yield numbers("whole")
-    del sys.modules["my_layers"]
+    if not WHOLE:
+        adlr(f"{STUDY} --out whole {scheduler}")
+        WHOLE.update(numbers("whole"))
+    yield WHOLE
+    sys.modules.pop("my_layers", None)
 
 
 @pytest.mark.parametrize("stop", ["Ctrl-C", "kill -9", "kill a worker"])
 def test_local_workers_have_no_port_and_a_stopped_study_goes_on(expected, scheduler, stop):
-    with started("adlr", f"{STUDY} --out cut --checkpoint-every 0 --workers 2") as study:
+    flags = f"--checkpoint-every 0.02 --workers {1 + (stop == 'Ctrl-C')}"
+    with started("adlr", f"{STUDY} --out cut {flags}") as study:
         wait_for(has_checkpoint, study)
         family = [psutil.Process(study.pid), *psutil.Process(study.pid).children(recursive=True)]
         sockets = [socket for process in family for socket in process.net_connections()]

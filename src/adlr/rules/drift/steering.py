@@ -129,7 +129,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     if not run.step_size_is_known:
         seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (gauged > 0)
         state = _gauge(state, distance / speed_of_noise, steps, pull, seen, run)
-        damping = where(state.fresh > 0, _allowance(state._replace(signal=signal), run), 1.0)
+        damping = where(state.fresh > 0, 1 / run.memory, 1.0)  # the step size holds the coherence
     leeway = (1 + state.fresh * age / HORIZON) / damping
     if run.step_size is None:
         # Steps that are too short point one way too, so damping a fresh body's would hold it down.
@@ -178,7 +178,7 @@ def _gauge(
     # It rises at once. It falls by steps, since some optimizers hardly move at first, and only
     # so far, or else dead units and vanishing gradients would raise the rate without end.
     middling = _middling(run)
-    least = maximum(single / _coherence(state, run), FLOOR * longest / middling)
+    least = maximum(single, FLOOR * longest) / middling
     newest = where(steps == 1, newest / middling, newest)
     step_size = maximum(maximum(usual, newest), maximum(least, state.step_size * FLOOR**steps))
     return state._replace(
@@ -189,16 +189,6 @@ def _gauge(
         usual_path=usual_path,
         was_held=0.0,
     )
-
-
-def _allowance(state: DriftState, run: Run) -> Scalar:
-    """Makes up for the coherence in a measured step size."""
-    return where(state.fresh > 0, _coherence(state, run) / run.memory, sqrt(_middling(run)))
-
-
-def _coherence(state: DriftState, run: Run) -> Scalar:
-    """What a stride is taken to hold: some, while the signal says that the weights travel."""
-    return lerp(1.0, _middling(run), clamp(0.0, state.signal / SLACK, 1.0))
 
 
 def _middling(run: Run) -> float:
@@ -222,7 +212,9 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     elif not run.step_size_is_known:
         guess = UNKNOWN_STEP_SIZE * maximum(1.0, sqrt(ratio(squared_gradient, state.weights)))
         step_size = where(step_size > 0, step_size, guess)
-        unit, handed_over = _allowance(state, run) * size / step_size, 0.0
+        # The reach of trained weights was found for Adam's steps, which are coherent there.
+        allowance = where(state.fresh > 0, 1 / run.memory, sqrt(_middling(run)))
+        unit, handed_over = allowance * size / step_size, 0.0
     inherited = ratio(handed_over, unit * warmed)
     relative = where(inherited > 0, inherited, state.relative_rate)
     rate, allowed = relative * warmed * unit, relative * warmed * size * decay
