@@ -144,7 +144,7 @@ def test_lions_long_memory_lowers_its_rate():
         model = network()
         return train(model, adlr.Adaptive(Lion(model.parameters(), betas=betas)), 1)[0]
 
-    assert rate((0.9, 0.99)) == pytest.approx(rate((0.9, 0.9)) / 10**0.5)
+    assert rate((0.9, 0.99)) == pytest.approx(rate((0.9, 0.9)) / 10 ** (1 / 3))
 
 
 def test_weight_decay_does_not_erase_weights_whose_rate_is_in_small_units():

@@ -44,7 +44,7 @@ class Wrapped(Direction):
     def memory(self, group: Group) -> float:
         """With no `eps` there is no second moment: the last beta is a long memory, as Lion's."""
         betas = [] if group.get("eps") else group.get("betas") or []
-        return float(max(1, (1 - betas[0]) / (1 - betas[-1])) ** 0.5) if len(betas) else 1.0
+        return float(max(1, (1 - betas[0]) / (1 - betas[-1])) ** (1 / 3)) if len(betas) else 1.0
 
     def apply(self, moves: list[tuple[Bucket, Scalar]], valid: Flag) -> None:
         """One step of the inner optimizer, or more if a group holds weights of several rates."""
