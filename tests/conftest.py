@@ -1,11 +1,33 @@
 import pytest
 import torch
-from harness import CLASS_KINDS, DRIFT_KINDS, KINDS
+from harness import CLASS_KINDS, DRIFT_KINDS, KINDS, sampling
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture
+def sampled():
+    with sampling():
+        yield
+
+
+@pytest.fixture
+def compute(monkeypatch):
+    """Takes a GPU's paths on the CPU: sums that are read a step "late", or a "recorded" step."""
+
+    def choose(how):
+        monkeypatch.setattr("adlr.tensors.hardware.can_read", lambda device: how == "at once")
+        monkeypatch.setattr("adlr.tensors.hardware.is_recorded", lambda device: how == "recorded")
+
+    return choose
+
+
+@pytest.fixture(params=["at once", "late", "recorded"])
+def arithmetic(request, compute):
+    compute(request.param)
 
 
 @pytest.fixture(params=KINDS)

@@ -2,6 +2,7 @@
 
 import io
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import nn
@@ -32,6 +33,12 @@ KINDS = {
 }
 DRIFT_KINDS = ("sgd", "adamw", "muon", "wrapped")
 CLASS_KINDS = [kind for kind in KINDS if kind != "wrapped"]
+
+
+def sampling(on=True):
+    """Has `drift` sample even a tiny model: about 50 weights, and at least 3 of each tensor."""
+    sizes = {"SMALLEST": 50, "LARGEST": 50, "FEWEST": 3} if on else {"FEWEST": 10**9}
+    return mock.patch.multiple("adlr.rules.drift.sample", **sizes)
 
 
 def network(seed=0, dtype=torch.float32, width=15):

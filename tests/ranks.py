@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from harness import DRIFT_KINDS, KINDS, batch, flat, loss_on, network, train
+from harness import DRIFT_KINDS, KINDS, batch, flat, loss_on, network, sampling, train
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -63,13 +63,13 @@ def fsdp2(kind):
 
 
 def fsdp2_sampled(kind):
-    with mock.patch("adlr.rules.drift.sample.LARGE", 0):
+    with sampling():
         return fsdp2(kind)
 
 
 def fsdp2_resumed(kind):
     folder = Path(sys.argv[2], kind)
-    with mock.patch("adlr.rules.drift.sample.LARGE", 0):
+    with sampling():
         net, optimizer = sharded(kind)
         run(net, optimizer, range(MIDWAY))
         dcp.save(dict(zip("mo", get_state_dict(net, optimizer), strict=True)), checkpoint_id=folder)
@@ -140,7 +140,7 @@ def fsdp1_sampled(kind):
     fsdp = FullyShardedDataParallel
     net = fsdp(model(), device_id=torch.device("cpu"))
     options = {"shard_group": net.process_group, "pretrained": False, **OPTIONS}
-    with mock.patch("adlr.rules.drift.sample.LARGE", 0):
+    with sampling():
         optimizer = KINDS[kind](net.parameters(), **options)
         before = run(net, optimizer, range(MIDWAY))["rates"]
         saved = fsdp.full_optim_state_dict(net, optimizer, rank0_only=False)
@@ -158,7 +158,7 @@ def fsdp1_wrapped_late(kind):
 
 def fsdp2_resumed_from_a_full_checkpoint(kind):
     options = StateDictOptions(full_state_dict=True)
-    with mock.patch("adlr.rules.drift.sample.LARGE", 0):
+    with sampling():
         net, optimizer = sharded(kind)
         run(net, optimizer, range(MIDWAY))
         weights, state = get_state_dict(net, optimizer, options=options)
@@ -203,7 +203,7 @@ def tensor_parallel(kind, parallel=True):
         x = x.chunk(2, 1)[dist.get_rank()] if parallel else x
         optimizer.zero_grad()
         ((net(x) - x.sin()).square().sum() / 256).backward()
-        with mock.patch("adlr.rules.drift.sample.LARGE", 0):
+        with sampling():
             optimizer.step()
         rates.append(adlr.current_lr(optimizer))
     return {"rates": rates, "weights": flat(map(whole, net.parameters()))}

@@ -302,7 +302,7 @@ def test_the_groups_are_as_they_were_after_the_inner_optimizer_fails():
     with pytest.raises(RuntimeError, match="dense"):
         optimizer.step()
     assert optimizer.param_groups[0]["lr"] == 0.5
-    assert all("anchor" in optimizer.state[weight] for weight in model.parameters())
+    assert all("sample" in optimizer.state[weight] for weight in model.parameters())
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,7 @@ def pull_to_one(table, optimizer, steps):
 
 
 @pytest.mark.parametrize("shape", [(2_000, 40), (10, 40), (50, 41), (40, 50)], ids=str)
-def test_a_resized_weight_gets_state_of_its_size_and_trains(kind, shape, monkeypatch):
-    monkeypatch.setattr("adlr.rules.drift.sample.LARGE", 0)
+def test_a_resized_weight_gets_state_of_its_size_and_trains(kind, shape, sampled):
     torch.manual_seed(0)
     table = nn.Embedding(50, 40)
     optimizer = KINDS[kind](table.parameters(), min_lr=0.01, average=True)
@@ -52,7 +51,7 @@ def test_a_new_parameter_may_take_over_extended_moments():
     table.weight = optimizer.param_groups[0]["params"][0] = nn.Parameter(torch.zeros(10, 4))
     optimizer.state[table.weight] = state
     pull_to_one(table, optimizer, 1)
-    assert (state["step"], state["anchor"].shape) == (4, (10, 4))
+    assert (state["step"], state["sample"].shape[1]) == (4, 40)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)

@@ -163,9 +163,7 @@ def test_format_1_that_is_put_in_place_as_zero_does_it(class_kind):
     assert flat(model).equal(resume(class_kind, saved, 30))
 
 
-@pytest.mark.parametrize("on_host", [True, False])
-def test_shared_numbers_are_saved_by_name_as_plain_numbers(kind, on_host, monkeypatch):
-    monkeypatch.setattr("adlr.tensors.hardware.can_read", lambda device: on_host)
+def test_shared_numbers_are_saved_by_name_as_plain_numbers(kind, arithmetic):
     groups = trained(kind, 5)[1].state_dict()["param_groups"]
     shared = json.loads(json.dumps(groups[0]["adlr"]))
     assert shared == groups[0]["adlr"]
@@ -206,13 +204,12 @@ def test_a_low_rate_of_format_1_is_not_lifted_to_the_usual_start(drift_class_kin
     assert max(train(model, optimizer, range(30, 34))) < 1.5e-5
 
 
-def test_a_model_that_grew_large_has_the_state_that_a_new_optimizer_expects(monkeypatch):
-    monkeypatch.setattr("adlr.rules.drift.sample.LARGE", 200)
+def test_a_model_that_grew_large_has_the_state_that_a_new_optimizer_expects(sampled):
     model, optimizer = setup("adamw")
     for frozen in (True, False):
         model[0].requires_grad_(not frozen)
         train(model, optimizer, 2)
     new = trained("adamw", 1)[1]
-    assert [optimizer.state[w]["anchor"].shape for w in model.parameters()] == [
-        state["anchor"].shape for state in new.state.values()
+    assert [optimizer.state[w]["sample"].shape for w in model.parameters()] == [
+        state["sample"].shape for state in new.state.values()
     ]

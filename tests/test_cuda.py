@@ -26,13 +26,10 @@ def assert_matches_the_cpu(model, kind, steps):
     torch.testing.assert_close(weights, flat(twin), rtol=1e-2, atol=1e-3)
 
 
-@pytest.mark.parametrize("sampled", [False, True])
 @pytest.mark.parametrize("average", [False, True])
-def test_a_step_never_waits_for_the_device(class_kind, sampled, average, monkeypatch):
-    if sampled:
-        monkeypatch.setattr("adlr.rules.drift.sample.LARGE", 0)
+def test_a_step_never_waits_for_the_device(class_kind, average, sampled):
     model, optimizer = on("cuda", class_kind, average=average)
-    train(model, optimizer, 1)  # the first step moves the rule's numbers to the device
+    train(model, optimizer, 1)  # the first step examines the weights
     for step in range(1, 60):
         backward(model, step)
         torch.cuda.set_sync_debug_mode("error")
@@ -41,6 +38,24 @@ def test_a_step_never_waits_for_the_device(class_kind, sampled, average, monkeyp
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert_matches_the_cpu(model, class_kind, 60)
+
+
+def test_a_fused_optimizer_is_wrapped_without_waiting():
+    model, twin = network().cuda(), network()
+    optimizer, plain = (
+        adlr.Adaptive(torch.optim.AdamW(net.parameters(), fused=True), total_steps=80)
+        for net in (model, twin)
+    )
+    train(model, optimizer, 1)
+    for step in (None, *range(1, 40)):
+        backward(model, step or 0, 1.0 if step else torch.nan)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            optimizer.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    train(twin, plain, 40)
+    torch.testing.assert_close(flat(model).cpu(), flat(twin), rtol=1e-2, atol=1e-3)
 
 
 def test_a_captured_step_adapts_and_skips(class_kind):

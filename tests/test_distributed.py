@@ -57,8 +57,7 @@ def test_ranks_agree_with_one_process(seen, scenario, kind):
     assert_equals_one_process(seen(scenario, kind), kind)
 
 
-def test_the_sample_does_not_depend_on_sharding(seen, kind, monkeypatch):
-    monkeypatch.setattr("adlr.rules.drift.sample.LARGE", 0)
+def test_the_sample_does_not_depend_on_sharding(seen, kind, sampled):
     assert_equals_one_process(seen("fsdp2_sampled", kind), kind)
 
 

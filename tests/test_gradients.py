@@ -20,13 +20,6 @@ from harness import (
 import adlr
 
 
-@pytest.fixture(params=["floats", "tensors"])
-def arithmetic(request, monkeypatch):
-    """CUDA never branches on a value, but masks. That path runs on the CPU too."""
-    if request.param == "tensors":
-        monkeypatch.setattr("adlr.tensors.hardware.can_read", lambda device: False)
-
-
 @pytest.mark.usefixtures("arithmetic")
 @pytest.mark.parametrize("when", [0, 1, 7])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
@@ -42,8 +35,7 @@ def test_a_non_finite_gradient_skips_the_step_whole(kind, bad, when):
     assert adlr.diagnostics(optimizer) == adlr.diagnostics(clean_optimizer) | {"skipped": 1}
 
 
-def test_a_non_finite_gradient_is_caught_outside_the_sample(drift_kind, monkeypatch):
-    monkeypatch.setattr("adlr.rules.drift.sample.LARGE", 0)
+def test_a_non_finite_gradient_is_caught_outside_the_sample(drift_kind, sampled):
     model, optimizer = trained(drift_kind, 100)
     before = flat(model)
     for _ in range(3):
@@ -67,10 +59,11 @@ def test_a_step_without_gradients_changes_nothing(kind, when, set_to_none):
     assert_same_state(optimizer.state_dict(), clean_optimizer.state_dict())
 
 
-def test_tensor_arithmetic_equals_float_arithmetic(kind, monkeypatch):
+@pytest.mark.parametrize("how", ["late", "recorded"])
+def test_a_gpus_arithmetic_equals_the_cpus(kind, how, compute):
     options = {"dtype": torch.float64, "weight_decay": 0.1, "total_steps": 120}
     expected, _ = trained(kind, 120, **options)
-    monkeypatch.setattr("adlr.tensors.hardware.can_read", lambda device: False)
+    compute(how)
     torch.testing.assert_close(flat(trained(kind, 120, **options)[0]), flat(expected))
 
 

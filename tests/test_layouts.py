@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import KINDS, flat, through_file
+from harness import KINDS, flat, sampling, through_file
 from torch import nn
 
 LAST, FIRST = torch.channels_last, torch.contiguous_format
@@ -24,9 +24,10 @@ def run(model, optimizer, steps, grad_layout=None):
     return flat(model)
 
 
-@pytest.fixture(params=[0, 10**6], ids=["sampled", "whole"], autouse=True)
-def _model_size(request, monkeypatch):
-    monkeypatch.setattr("adlr.rules.drift.sample.LARGE", request.param)
+@pytest.fixture(params=[True, False], ids=["sampled", "whole"], autouse=True)
+def _model_size(request):
+    with sampling(request.param):
+        yield
 
 
 @pytest.mark.parametrize(("layout", "grad_layout"), [(LAST, LAST), (LAST, FIRST), (FIRST, LAST)])

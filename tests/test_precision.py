@@ -110,10 +110,8 @@ def test_mixed_dtypes_in_one_group(kind):
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("on_host", [True, False])
-def test_no_step_is_lost_to_rounding(kind, dtype, on_host, monkeypatch):
+def test_no_step_is_lost_to_rounding(kind, dtype, arithmetic):
     """Each step is far below the weights' last place, and so is the weight decay."""
-    monkeypatch.setattr("adlr.tensors.hardware.can_read", lambda device: on_host)
     random = torch.Generator().manual_seed(0)
     start = (1 + torch.rand(24, 24, generator=random)).to(dtype)
     grad = torch.randn(24, 24, generator=random).to(dtype)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import KINDS, assert_same_state, flat, through_file
+from harness import KINDS, assert_same_state, flat, sampling, through_file
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -62,13 +62,12 @@ def run(kind, specs, save_at=None):
 
 
 kinds = st.sampled_from(list(KINDS))
-thresholds = st.sampled_from([0, 10**6])
 ANY_DTYPE = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
 
-@given(kinds, tensors(ANY_DTYPE), st.integers(0, STEPS - 1), thresholds)
-def test_a_resume_is_bit_identical_and_all_stays_finite(kind, specs, save_at, large):
-    with mock.patch("adlr.rules.drift.sample.LARGE", large - 1):
+@given(kinds, tensors(ANY_DTYPE), st.integers(0, STEPS - 1), st.booleans())
+def test_a_resume_is_bit_identical_and_all_stays_finite(kind, specs, save_at, sampled):
+    with sampling(sampled):
         (whole, first), (resumed, second) = run(kind, specs), run(kind, specs, save_at)
     assert whole.isfinite().all()
     assert adlr.diagnostics(first)["skipped"] == 0
@@ -76,15 +75,16 @@ def test_a_resume_is_bit_identical_and_all_stays_finite(kind, specs, save_at, la
     assert_same_state(first.state_dict(), second.state_dict())
 
 
-@given(kinds, tensors([torch.float64]), thresholds)
-def test_layouts_do_not_matter(kind, specs, large):
+@given(kinds, tensors([torch.float64]), st.booleans())
+def test_layouts_do_not_matter(kind, specs, sampled):
     plain = [spec | {"layout": "plain", "grad_layout": "plain"} for spec in specs]
-    with mock.patch("adlr.rules.drift.sample.LARGE", large - 1):
+    with sampling(sampled):
         torch.testing.assert_close(run(kind, specs)[0], run(kind, plain)[0])
 
 
-@given(kinds, tensors([torch.float64]))
-def test_tensor_arithmetic_equals_float_arithmetic(kind, specs):
+@given(kinds, tensors([torch.float64]), st.booleans())
+def test_a_gpus_arithmetic_equals_the_cpus(kind, specs, recorded):
     expected = run(kind, specs)[0]
-    with mock.patch("adlr.tensors.hardware.can_read", return_value=False):
+    answers = {"can_read": lambda device: False, "is_recorded": lambda device: recorded}
+    with mock.patch.multiple("adlr.tensors.hardware", **answers):
         torch.testing.assert_close(run(kind, specs)[0], expected)

@@ -99,10 +99,9 @@ def test_drift(drift_class_kind, weight_decay, total_steps):
     follow(model, KINDS[drift_class_kind](model.parameters(), **options), twin)
 
 
-def test_drift_on_a_sample(drift_class_kind, monkeypatch):
-    monkeypatch.setattr("adlr.rules.drift.sample.LARGE", 0)
+def test_drift_on_a_sample(drift_class_kind, sampled):
     model = network(dtype=torch.float64, width=40)
-    twin = drift_twin(drift_class_kind, model, 0.0, 500, stride=37)
+    twin = drift_twin(drift_class_kind, model, 0.0, 500, stride=len(flat(model)) // 50)
     follow(model, KINDS[drift_class_kind](model.parameters(), total_steps=500), twin, 500)
 
 

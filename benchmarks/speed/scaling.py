@@ -15,7 +15,7 @@ GROWTHS = {
 
 
 def cost(shapes, names):
-    table = pd.DataFrame(measure(shapes, torch.float32, names, rounds=5)).set_index("optimizer")
+    table = pd.DataFrame(measure(shapes, torch.float32, names, patience=5)).set_index("optimizer")
     count = sum(rows * columns for rows, columns in shapes)
     memory = count * (table["state / weights"] + table["peak / weights"])
     return pd.DataFrame({"time": table["ms"], "memory": memory})

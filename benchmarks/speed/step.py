@@ -1,6 +1,5 @@
-"""Time and memory of one optimizer step: `python -m benchmarks.speed.step`."""
+"""Time and memory of a step, over a whole run: `python -m benchmarks.speed.step`."""
 
-import statistics
 import time
 import warnings
 from functools import partial
@@ -16,10 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 import adlr
 from adlr.lab.run.torch_muon import MuonWithAdamW
-from adlr.rules.drift import SPARSEST, THINNING
+from adlr.rules.drift import SPARSEST
 from benchmarks.speed.shapes import SHAPES
 
-SETTLED = SPARSEST * THINNING  # from this step on, drift measures one step in SPARSEST
+STEPS, TURN = 500, 25
 
 
 def schedule_free(weights):
@@ -28,54 +27,46 @@ def schedule_free(weights):
     return optimizer
 
 
+def adaptive(inner):
+    return lambda weights: adlr.Adaptive(inner(weights))
+
+
+fused_adamw = partial(torch.optim.AdamW, fused=True)
 # name: (how to build it, the optimizer that its time is divided by)
 CONTENDERS = {
     "fused SGD": (partial(torch.optim.SGD, momentum=0.9, fused=True), "fused SGD"),
     "AdLR": (adlr.AdLR, "fused SGD"),
     "AdLR paper": (partial(adlr.AdLR, rule="paper", gamma1=1e-9, gamma2=0), "fused SGD"),
     "AdLR caffe": (partial(adlr.AdLR, rule="caffe"), "fused SGD"),
-    "fused AdamW": (partial(torch.optim.AdamW, fused=True), "fused AdamW"),
+    "fused AdamW": (fused_adamw, "fused AdamW"),
     "AdLRAdamW": (adlr.AdLRAdamW, "fused AdamW"),
-    "AdLRAdamW, first steps": (adlr.AdLRAdamW, "fused AdamW"),
+    "Adaptive(fused AdamW)": (adaptive(fused_adamw), "fused AdamW"),
+    "RMSprop": (torch.optim.RMSprop, "RMSprop"),
+    "Adaptive(RMSprop)": (adaptive(torch.optim.RMSprop), "RMSprop"),
     "Prodigy": (Prodigy, "AdLRAdamW"),
     "Schedule-Free": (schedule_free, "AdLRAdamW"),
-    "torch Muon": (partial(MuonWithAdamW, weight_decay=0), "torch Muon"),
-    "AdLRMuon": (adlr.AdLRMuon, "torch Muon"),
+    "AdLRMuon": (adlr.AdLRMuon, "AdLRMuon"),
+    "torch Muon": (partial(MuonWithAdamW, weight_decay=0), "AdLRMuon"),
 }
 
 
-def timer(name, optimizer, device):
-    """A function that gives seconds per step, over drift's whole cycle of measurements."""
-    optimizer.step()
-
-    def mean_of(count, turn=None):
-        if turn is not None:
-            saved = optimizer.state_dict()
-            shared = saved["param_groups"][0]["adlr"]
-            shared["host_step"] = shared["numbers"]["clock"]["step"] = turn
-            optimizer.param_groups[0]["adlr"].update(shared)
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            optimizer.step()
-        torch.get_device_module(device).synchronize()
-        return (time.perf_counter() - start) / count
-
-    def seconds(least):
-        cycles = -(-least // SPARSEST) * SPARSEST
-        if "first steps" in name:
-            return mean_of(min(least, THINNING - 2), turn=1)  # the very first also builds state
-        if name == "AdLRMuon" and least < SPARSEST:  # too slow for a cycle, so from its parts
-            return (mean_of(1, SETTLED - 1) + (SPARSEST - 1) * mean_of(least)) / SPARSEST
-        if name in ("AdLR", "AdLRAdamW", "AdLRMuon"):
-            return mean_of(cycles, SETTLED - 1)
-        return mean_of(cycles if name.startswith("fused") else least)
-
-    return seconds
+def seconds_for(optimizer, steps, device):
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(steps):
+        optimizer.step()
+    synchronize()
+    return time.perf_counter() - start
 
 
-def peak_bytes(work):
+def peak_bytes(work, device):
     """The most memory that torch holds at once during `work`, beyond what it held before."""
+    if device != "cpu":
+        torch.accelerator.reset_peak_memory_stats()
+        before = torch.accelerator.memory_allocated()
+        work()
+        return torch.accelerator.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         work()
     events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -83,51 +74,66 @@ def peak_bytes(work):
     return int(torch.tensor([0, *changes]).cumsum(0).max())
 
 
-def measure(shapes, dtype, names, rounds, device="cpu"):
-    """The contenders take turns on the same weights and gradients; each keeps its own state."""
+def weights_of(shapes, dtype, device):
     torch.manual_seed(0)
-    weights = [
-        torch.nn.Parameter(0.02 * torch.randn(s, dtype=dtype, device=device)) for s in shapes
-    ]
+    weights = [torch.nn.Parameter(torch.empty(s, dtype=dtype, device=device)) for s in shapes]
     for weight in weights:
-        weight.grad = 1e-3 * torch.randn_like(weight)
+        weight.grad = 1e-3 * torch.randn_like(torch.nn.init.normal_(weight, std=0.02))
+    return weights
+
+
+def measure(shapes, dtype, names, patience, device="cpu"):
+    """The contenders take turns on the same weights and gradients; each keeps its own state.
+
+    The first step, which builds that state, counts. A contender stops early once it has had
+    `patience` seconds, and its later steps are then taken to cost as much as those so far.
+    """
+    weights = weights_of(shapes, dtype, device)
     start, size = [weight.detach().clone() for weight in weights], sum(w.nbytes for w in weights)
+    for name in names:  # so that no contender pays for loading torch's kernels
+        seconds_for(CONTENDERS[name][0](weights_of([(96, 64), (64,)], dtype, device)), 3, device)
     optimizers = {name: CONTENDERS[name][0](weights) for name in names}
-    timers = {name: timer(name, optimizer, device) for name, optimizer in optimizers.items()}
-    least = max(1, min(170, 2**26 // size))
-    times = {name: [] for name in names}
-    for _ in range(rounds):
-        for name in names:
-            torch._foreach_copy_([weight.data for weight in weights], start)
-            times[name].append(timers[name](least))
+    first, later = {}, {name: [] for name in names}
+    for name, optimizer in optimizers.items():
+        torch._foreach_copy_([weight.data for weight in weights], start)
+        first[name] = seconds_for(optimizer, 1, device)
+    for turn in range(STEPS // TURN):
+        for name, optimizer in optimizers.items():
+            steps = 1 if first[name] > patience / 4 else TURN - (turn == 0)
+            if sum(later[name]) < patience:
+                torch._foreach_copy_([weight.data for weight in weights], start)
+                later[name] += [seconds_for(optimizer, steps, device) / steps] * steps
+    means = {k: (first[k] + (STEPS - 1) * sum(v) / len(v)) / STEPS for k, v in later.items()}
     for name, optimizer in optimizers.items():
         state = [t for t in tree_leaves(optimizer.state_dict()) if isinstance(t, torch.Tensor)]
-        pairs = zip(times[name], times.get(CONTENDERS[name][1], times[name]), strict=True)
+        cycle = SPARSEST if len(later[name]) >= TURN * 4 else 1  # so that a step measures
         yield {
             "optimizer": name,
-            "ms": 1e3 * statistics.median(times[name]),
-            "ratio": statistics.median(ours / theirs for ours, theirs in pairs),
+            "steps": 1 + len(later[name]),
+            "first ms": 1e3 * first[name],
+            "ms": 1e3 * means[name],
+            "ratio": means[name] / means.get(CONTENDERS[name][1], means[name]),
             "over": CONTENDERS[name][1],
             "state / weights": sum(tensor.nbytes for tensor in state) / size,
-            "peak / weights": peak_bytes(partial(timers[name], 1)) / size,
+            "peak / weights": peak_bytes(partial(seconds_for, optimizer, cycle, device), device)
+            / size,
         }
 
 
 def main(
     model: Annotated[list[str] | None, typer.Option(help=", ".join(SHAPES))] = None,
-    dtype: Annotated[list[str] | None, typer.Option(help="float32, bfloat16")] = None,
+    dtype: Annotated[str, typer.Option(help="float32 or bfloat16")] = "float32",
     optimizer: Annotated[list[str] | None, typer.Option(help="; ".join(CONTENDERS))] = None,
-    rounds: int = 5,
+    patience: Annotated[float, typer.Option(help="Seconds for each contender.")] = 60,
     device: str = "cpu",
 ):
     torch.set_flush_denormal(True)
     warnings.filterwarnings("ignore", "adlr was given no end")
     for name in model or SHAPES:
-        for precision in dtype or ("float32", "bfloat16"):
-            names = optimizer or list(CONTENDERS)
-            rows = measure(SHAPES[name](), getattr(torch, precision), names, rounds, device)
-            table = pd.DataFrame(rows).to_markdown(index=False, floatfmt=".3g")
-            print(f"\n{name}, {precision}\n\n{table}", flush=True)
+        names = optimizer or list(CONTENDERS)
+        rows = measure(SHAPES[name](), getattr(torch, dtype), names, patience, device)
+        table = pd.DataFrame(rows).to_markdown(index=False, floatfmt=".4g")
+        print(f"\n{name}, {dtype}\n\n{table}", flush=True)
 
 
 if __name__ == "__main__":

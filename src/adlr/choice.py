@@ -76,7 +76,8 @@ def _suits_muon(model: nn.Module, pretrained: bool | None) -> bool:
     # Frozen matrices count, since they may be the trained body. Quantised ones always are.
     if any(weight.is_meta or not weight.is_floating_point() for weight in hidden):
         return False
-    everyone = {weight: examine(weight, None) for weight in model.parameters() if weight in hidden}
+    matrices = dict.fromkeys(weight for weight in model.parameters() if weight in hidden)
+    everyone = dict(zip(matrices, examine(matrices), strict=True))
     training = [facts for weight, facts in everyone.items() if weight.requires_grad]
     return all(_mostly_fresh(some, pretrained) for some in (list(everyone.values()), training))
 

@@ -40,17 +40,18 @@ def review(
     groups: list[Group],
     shared: SharedState,
     rule: Rule,
+    uncounted: bool,
     names: Mapping[Tensor, str],
     said: set[str],
 ) -> None:
-    """Looks at the run after a step."""
+    """Looks at the run after a step, which is `uncounted` while its sums are on their way."""
     numbers, total = shared["numbers"]["clock"], shared["total_steps"]
     if isinstance(numbers, Tensor) and hardware.is_recorded(numbers.device):
         streak = load(shared, "clock", rule, on_host=False).streak
         message = "adlr: gradients stay NaN or infinite; an eager step names the parameter"
         torch._assert_async(streak < PATIENCE, message)
         return
-    step = shared["host_step"]
+    step = shared["host_step"] + uncounted
     if step == 2 and not total:
         untouched = ["initial_lr" not in g and float(g["lr"]) == g.get(FIRST_LR) for g in groups]
         if all(untouched):
@@ -65,7 +66,7 @@ def review(
             f"{clock.streak:.0f} steps in a row had a NaN or infinite gradient, "
             f"now {_culprits(groups, names)}. {ADVICE}"
         )
-    if total and clock.step > total:
+    if total and clock.step + uncounted > total:
         message = f"this step is past total_steps={total}: training goes on at {OVERTIME:.0%} "
         _say_once("past the end", f"{message}of the rate at most", said)
 

@@ -51,7 +51,7 @@ def words(groups: list[Group], shared: SharedState, rule: Rule) -> str:
 def _rate(groups: list[Group], shared: SharedState, rule: Rule, state: Any) -> float:
     clock, lrs = load(shared, "clock", rule), read_lrs(groups)
     level = float(schedule_level(clock, groups, lrs))
-    if rule.moves_after_step:
+    if rule.holds_next_rate:
         clock, _ = tick(clock, groups, lrs, shared["total_steps"])
     rate = applied_rate(rule.rate(state, clock), clock, shared["min_lr"], shared["max_lr"])
     return float(rate) * (max(map(float, lrs)) / level if level else 1.0)

@@ -1,7 +1,7 @@
 """A rule around a direction, as a `torch.optim.Optimizer`. One step is all in this file."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple, Self, Unpack, overload
 
@@ -13,13 +13,13 @@ from adlr import notices, report, schedule
 from adlr.averaging import update_averages
 from adlr.directions import Direction
 from adlr.options import DEFAULT_LR, Options, checked_options, require_valid_group
-from adlr.rules import Rule, Run
+from adlr.rules import Measurement, Rule, Run
 from adlr.state.keeper import OPTIMIZERS, Keeper
 from adlr.state.shared import SharedState, active_parts, load, move, run_of, store
 from adlr.tensors import hardware, shards
-from adlr.tensors.buckets import Bucket, Group, device_of, gather
+from adlr.tensors.buckets import Bucket, Group, device_of
 from adlr.tensors.reductions import squared_gradient
-from adlr.tensors.scalars import Flag, Scalar, minimum, ratio, read, where
+from adlr.tensors.scalars import Flag, Scalar, minimum, ratio, read, total, where
 
 
 class Assignment(NamedTuple):
@@ -28,6 +28,25 @@ class Assignment(NamedTuple):
     bucket: Bucket
     part: str
     share: Scalar
+
+
+class Attempt(NamedTuple):
+    """What is known of a step before its gradients are read."""
+
+    rule: Rule
+    before: schedule.Clock
+    run: Run
+    states: dict[str, Any]  # the rule's, by part
+    due: Flag  # whether the rule measures
+
+
+class Verdict(NamedTuple):
+    """What the sums over the gradients make of a step."""
+
+    finite: Flag
+    valid: Flag  # finite, and not all zero
+    sums: dict[str, list[Scalar]]  # by part: the squared gradient, then the rule's
+    paced: dict[str, Any]  # the rule's states for this step
 
 
 class RuleOptimizer(Optimizer):
@@ -78,121 +97,106 @@ class RuleOptimizer(Optimizer):
         with torch.no_grad(), hardware.without_autocast(device):
             while not self._take_step(shared, device):
                 keeper.admit(self)
-        notices.review(groups, shared, keeper.rule, self._names, self._said)
+        notices.review(groups, shared, keeper.rule, bool(keeper.unread), self._names, self._said)
         return loss
 
     def _take_step(self, shared: SharedState, device: torch.device) -> bool:
         """Returns False, having changed nothing, if any rank has parameters to admit first."""
         keeper, groups = self._keeper, self.param_groups
         rule, direction = keeper.rule, keeper.direction
-        buckets = gather(
-            groups, self.state, keeper.signatures, keeper.parts, direction.takes_sparse
-        )
+        buckets = keeper.roster.buckets(groups, self.state, direction.takes_sparse)
         if not (buckets or keeper.shard_group):  # a rank with no gradient must still join the rest
             return buckets is not None
 
-        on_host = self._computes_on_host(shared, device)
+        # A recorded step runs no Python when it is replayed, so it always measures, then masks.
+        recorded = hardware.is_recorded(device)
+        on_host, waits = self._arithmetic(shared, device, recorded)
         before = load(shared, "clock", rule, on_host)
-        states = {part: load(shared, part, rule, on_host) for part in active_parts(shared, rule)}
         lrs = schedule.read_lrs(groups, None if on_host else device)
         clock, level = schedule.tick(before, groups, lrs, shared["total_steps"])
+        step = clock.step if recorded else shared["host_step"] + 1
+        attempt = Attempt(
+            rule,
+            before,
+            run_of(shared, clock, direction, groups),
+            {part: load(shared, part, rule, on_host) for part in active_parts(shared, rule)},
+            shared["adapt"] and rule.due(step - shared["admitted"], direction),
+        )
         assignments = []
         for bucket in buckets or []:
             part = rule.parts[bucket.part]
             share = ratio(lrs[bucket.group_index], level * shared["top_share"][part])
             assignments.append(Assignment(bucket, part, minimum(1.0, share)))
 
-        # A recorded step runs no Python when it is replayed, so it always measures, then masks.
-        recorded = hardware.is_recorded(device)
-        step = clock.step if recorded else shared["host_step"] + 1
-        due = shared["adapt"] and rule.due(step - shared["admitted"], direction)
-        sums = self._measure(assignments, list(states), due, buckets is None, device, on_host)
-        if sums is None:
+        totals, measurements = self._measure(attempt, assignments, buckets is None, device)
+        numbers = read(totals, waits)
+        if keeper.shard_group and numbers.pop():
             return False
-
-        checksum = sum([number for numbers in sums.values() for number in numbers])
-        finite = (-math.inf < checksum) & (checksum < math.inf)
-        valid = finite & (sum([squared for squared, *_ in sums.values()]) > 0)
-        if valid is not True:
-            store(shared, "clock", schedule.count_skip(before, finite))
-        if valid is False:
+        verdict = _judge(attempt, numbers)
+        if on_host and not waits:
+            keeper.unread = hardware.Delivery(
+                totals, lambda late: _conclude(shared, attempt, _judge(attempt, late))
+            )
+        else:
+            _conclude(shared, attempt, verdict, recorded)
+        if (valid := verdict.valid) is False:
             direction.stand_still([item.bucket for item in assignments], level)
             return True
-        store(shared, "clock", clock, valid)
-        if not recorded:
-            shared["host_step"] += 1
 
-        run = run_of(shared, clock, direction, groups)
-        rates = {}
-        for part, old in states.items():
-            own = [item.bucket for item in assignments if item.part == part]
-            new = self._adapt(shared, part, old, own, sums[part], run, due, valid, on_host)
-            rates[part] = run.applied(rule.rate(old if rule.moves_after_step else new, clock))
-
+        for part, measurement in measurements:
+            moving = valid & (verdict.sums[part][0] > 0) & attempt.due
+            measurement.remember(verdict.paced[part], moving)
+        rates = {k: attempt.run.applied(rule.rate(v, clock)) for k, v in verdict.paced.items()}
         direction.apply([(m.bucket, rates[m.part] * m.share) for m in assignments], valid)
         for item in assignments if shared["average"] else []:
             update_averages(item.bucket, clock.step - shared["averaged_since"], valid)
+        if keeper.unread and before.streak:  # an error must find the gradients that caused it
+            keeper.shared(groups)
         return True
 
-    def _computes_on_host(self, shared: SharedState, device: torch.device) -> bool:
-        """Whether this step's numbers are Python floats, or else tensors on the device."""
+    def _arithmetic(
+        self, shared: SharedState, device: torch.device, recorded: bool
+    ) -> tuple[bool, bool]:
+        """Whether the rule's numbers are floats on the host, and whether the step reads its sums.
+
+        On a GPU a step does not wait for them: a flag there skips it, and the host learns later.
+        """
         keeper = self._keeper
-        if keeper.shard_group or not keeper.direction.can_mask or hardware.can_read(device):
-            return True
+        if keeper.shard_group or not keeper.direction.can_mask:
+            return True, True
         if torch.compiler.is_compiling():
-            return False
-        move(shared, keeper.rule, device)
-        return shared["host_step"] == 0  # so that only a step that is taken ends the start
+            return False, False
+        if hardware.can_read(device) and not recorded:
+            return True, True
+        if recorded or isinstance(shared["numbers"]["clock"], Tensor) or self._has_lr_on_gpu():
+            move(shared, keeper.rule, device)
+            starts = shared["host_step"] == 0 and not recorded  # until a step is really taken
+            return starts, starts
+        return True, shared["host_step"] == shared["admitted"]  # a void step may make bad state
+
+    def _has_lr_on_gpu(self) -> bool:
+        return any(getattr(group["lr"], "is_cuda", False) for group in self.param_groups)
 
     def _measure(
-        self,
-        assignments: list[Assignment],
-        parts: list[str],
-        due: Flag,
-        unready: bool,
-        device: torch.device,
-        on_host: bool,
-    ) -> dict[str, list[Scalar]] | None:
-        """Each part's squared gradient and, if due, the rule's sums, over all ranks."""
-        rule, shard_group = self._keeper.rule, self._keeper.shard_group
-        width = 1 if due is False else 1 + rule.sums
+        self, attempt: Attempt, assignments: list[Assignment], unready: bool, device: torch.device
+    ) -> tuple[Tensor, list[tuple[str, Measurement]]]:
+        """Each part's squared gradient and, if due, the rule's sums, over all ranks.
+
+        Last, for shards of an explicit group, comes the number of ranks that are `unready`.
+        """
+        keeper, parts = self._keeper, list(attempt.states)
+        width = 1 if attempt.due is False else 1 + keeper.rule.sums
         length = width * len(parts)
         terms = [shards.Term(None, length, torch.ones(1))] if unready else []
+        measurements = []
         for bucket, part, share in assignments:
-            sums = squared_gradient(bucket)
-            if due is not False:
-                sums = torch.cat([sums, rule.measure(bucket, share, self._keeper.direction)])
-            terms.append(shards.Term(bucket.params[0], width * parts.index(part), sums))
-        totals = read(shards.total(terms, length + bool(shard_group), device, shard_group), on_host)
-        if shard_group and totals.pop():
-            return None
-        return {part: totals[width * i : width * (i + 1)] for i, part in enumerate(parts)}
-
-    def _adapt(
-        self,
-        shared: SharedState,
-        part: str,
-        state: Any,
-        buckets: list[Bucket],
-        sums: list[Scalar],
-        run: Run,
-        due: Flag,
-        valid: Flag,
-        on_host: bool,
-    ) -> Any:
-        """Moves one part's rate, and returns its new state."""
-        rule, (squared, *measured) = self._keeper.rule, sums
-        moving = valid & (squared > 0)  # a part that is frozen again keeps its rate
-        new = state
-        if due is not False:
-            new = rule.advance(state, measured, run)
-            new = new._replace(rate=minimum(new.rate, run.max_lr))
-            for bucket in buckets:
-                rule.remember(bucket, new, self._keeper.direction, moving & due)
-            if due is not True:
-                new = rule.State(*[where(due, a, b) for a, b in zip(new, state, strict=True)])
-        store(shared, part, rule.pace(new, squared, run), moving)
-        return load(shared, part, rule, on_host)
+            offset = width * parts.index(part)
+            terms.append(shards.Term(bucket.params[0], offset, squared_gradient(bucket)))
+            for one in keeper.rule.measure(bucket, share, keeper.direction) if width > 1 else []:
+                terms.append(shards.Term(one.split_as, offset + 1, one.sums))
+                measurements.append((part, one))
+        length += bool(keeper.shard_group)
+        return shards.total(terms, length, device, keeper.shard_group), measurements
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -244,5 +248,35 @@ class RuleOptimizer(Optimizer):
         return report.words(groups, self._keeper.shared(groups), self._keeper.rule)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._keeper.shared(self.param_groups)  # which takes in the last step's sums
         ours = {name: getattr(self, name) for name in ("name", "_keeper", "_names", "_said")}
         return {**super().__getstate__(), **ours}
+
+
+def _judge(attempt: Attempt, numbers: Sequence[Scalar]) -> Verdict:
+    rule, width = attempt.rule, len(numbers) // max(1, len(attempt.states))
+    sums = {k: list(numbers[width * i : width * (i + 1)]) for i, k in enumerate(attempt.states)}
+    finite = abs(total(numbers)) < math.inf
+    valid = finite & (total(numbers[:: width or 1]) > 0)
+    paced = {k: rule.pace(v, sums[k][0], attempt.run) for k, v in attempt.states.items()}
+    return Verdict(finite, valid, sums, paced)
+
+
+def _conclude(
+    shared: SharedState, attempt: Attempt, verdict: Verdict, recorded: bool = False
+) -> None:
+    """Counts the step, and moves each part's rate for the next one."""
+    rule, valid, due = attempt.rule, verdict.valid, attempt.due
+    if valid is not True:
+        store(shared, "clock", schedule.count_skip(attempt.before, verdict.finite))
+    if valid is False:
+        return
+    store(shared, "clock", attempt.run.clock, valid)
+    if not recorded:
+        shared["host_step"] += 1
+    for part, paced in verdict.paced.items():
+        squared, *measured = verdict.sums[part]
+        new = paced if due is False else rule.advance(paced, measured, attempt.run)
+        if isinstance(due, Tensor):
+            new = rule.State(*[where(due, a, b) for a, b in zip(new, paced, strict=True)])
+        store(shared, part, new, valid & (squared > 0))  # a part frozen again keeps its rate

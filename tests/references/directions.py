@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from adlr.directions.orthogonal import QUINTICS
+
 
 class Sgd:
     def __init__(self, momentum=0.9):
@@ -33,7 +35,7 @@ class Muon:
         matrix = (0.15 * g + 0.85 * self.mean).reshape(len(g), -1)
         # The iteration acts on the singular values alone, which gives an independent route.
         left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
-        for _ in range(5):
-            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        for a, b, c in QUINTICS:
+            values = a * values + b * values**3 + c * values**5
         move = 0.2 * np.sqrt(max(matrix.shape)) * (left * values) @ right
         return move.reshape(g.shape)

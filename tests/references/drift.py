@@ -1,5 +1,8 @@
 """The drift rule, as docs/rules.md states it, for weights that are all fresh or all trained."""
 
+from itertools import count
+from math import gcd
+
 import numpy as np
 
 from references.directions import Muon, Sgd
@@ -15,7 +18,8 @@ class Drift:
         self.sgd = isinstance(directions[0], Sgd)
         self.beta = 0.9 if self.sgd else 0.85
         self.t = self.last = 0
-        self.peak = self.warmed = self.usual = self.recent = 0.0
+        self.peak = self.warmed = self.usual = self.recent = self.path = 0.0
+        self.coherence = 1 / self.noise(1)
 
         matrices = [w for w in weights if w.ndim > 1 and min(w.shape) > 1]
         sizes = [np.exp(np.log(np.abs(w)).mean()) for w in matrices]
@@ -27,15 +31,22 @@ class Drift:
         if not trained and any(isinstance(direction, Muon) for direction in directions):
             self.reach /= 0.2
         self.x = min(self.reach, 0.05) * (0.25 if trained else 1)
+        self.x = self.highest = self.x if trained else min(self.x, self.length * self.coherence)
+
+    def noise(self, k):
+        lags = np.abs(np.subtract.outer(range(k), range(k)))
+        return np.sqrt(np.mean(self.beta**lags) * (1 - self.beta) / (1 + self.beta))
 
     def sample(self, arrays):
-        """Each sampled entry, repeated as often as it counts. The arrays have 1 or 2 axes."""
-        parts = [
-            a.ravel()
-            if a.ndim == 1
-            else a[:, :: self.stride].ravel().repeat(min(self.stride, a.shape[1]))
-            for a in arrays
-        ]
+        """Each sampled entry, times the root of how many it stands for."""
+        parts = []
+        for a in arrays:
+            least = max(1, min(self.stride, a.size // 3))
+            strides = (k for k in count(least) if gcd(k, a.size) == 1)
+            length = len(a.ravel()[:: next(strides)])
+            strides = (k for k in count(1) if gcd(k, a.size) == 1)
+            taken = next(t for k in strides if len(t := a.ravel()[::k]) == length)
+            parts.append(taken * np.sqrt(a.size / length))
         return np.concatenate(parts)
 
     def schedule(self):
@@ -53,11 +64,13 @@ class Drift:
         rms = np.sqrt(np.mean(np.concatenate([g.ravel() for g in grads]) ** 2))
         if self.sgd:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
+        growth, damping = (1, 1) if self.trained else (1 + age / 2000, max(1, self.coherence))
+        self.x = min(self.x, 0.4, growth * self.reach / damping, growth * self.length)
+        self.warmed = min(1, self.warmed + 1 / warm_up)
+        self.rate = f * min(self.warmed, self.peak) * self.x * self.size
         if self.t % min(17, 1 + self.t // 25) == 0:
             gain = 2 / (age + warm_up) * f * self.peak
             self.adapt(self.sample(self.weights), self.sample(grads), age, gain)
-        self.warmed = min(1, self.warmed + 1 / warm_up)
-        self.rate = f * min(self.warmed, self.peak) * self.x * self.size
         self.path += self.rate
         if self.sgd:
             rms += self.decay * self.size
@@ -71,11 +84,9 @@ class Drift:
 
     def adapt(self, w, g, age, gain):
         k, self.last = self.t - self.last, self.t
-        lags = np.abs(np.subtract.outer(range(k), range(k)))
-        noise = np.sqrt(np.mean(self.beta**lags) * (1 - self.beta) / (1 + self.beta))
+        self.highest = max(self.highest, self.x)
         if self.t == 1:
-            self.anchor, self.agreement, self.jitter, self.coherence = w, 0, 0, 1 / noise
-            self.x = self.highest = self.x if self.trained else min(self.x, self.length / noise)
+            self.anchor, self.agreement, self.jitter = w, 0, 0
         else:
             a, moved = 3 * k / (age + 3 * k), w - self.w
             self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
@@ -83,11 +94,8 @@ class Drift:
             self.anchor = self.anchor + a * (w - self.anchor)
             shares = self.sample(map(np.full_like, self.weights, self.shares, strict=True))
             speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
-            self.coherence += a * (speed / noise - self.coherence)
+            self.coherence += a * (speed / self.noise(k) - self.coherence)
             signal = self.agreement / self.jitter if self.jitter > 0 else np.sign(self.agreement)
             self.x *= np.exp(k * gain * np.clip(signal + (0 if self.trained else 0.45), -1, 1))
-        growth, damping = (1, 1) if self.trained else (1 + age / 2000, max(1, self.coherence))
-        ceiling = min(0.4, growth * self.reach / damping, growth * self.length)
-        self.x = min(max(self.x, 0.5 * self.highest), ceiling)
-        self.highest = max(self.highest, self.x)
+        self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0

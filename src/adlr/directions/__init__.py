@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.optim.optimizer import StateDict
 
 from adlr.tensors import rounding
-from adlr.tensors.buckets import CHUNK, GPU_CHUNK, Bucket, Buffers, Group
+from adlr.tensors.buckets import Bucket, Buffers, Group
 from adlr.tensors.scalars import Flag, Scalar
 
 
@@ -36,7 +36,7 @@ class Direction:
             if not rounding.is_compensated(bucket):
                 self.update(bucket, lr, valid)
                 continue
-            for chunk in bucket.chunks(CHUNK if bucket.params[0].is_cpu else GPU_CHUNK):
+            for chunk in bucket.chunks():
                 self.update(chunk, lr, valid)
                 rounding.carry(chunk.local(chunk.params), rounding.targets(chunk))
 

@@ -42,7 +42,7 @@ class AdamW(Direction):
 )
 def _adamw(
     lr: Any,
-    skip: Tensor | None,
+    taken: Tensor | None,
     weights: list[Tensor],
     grads: list[Tensor],
     means: list[Tensor],
@@ -54,8 +54,9 @@ def _adamw(
     eps: float,
     decay: float,
 ) -> None:
-    taken = torch.ones_like(steps[0]) if skip is None else 1 - skip
-    torch._foreach_add_(steps, [taken] * len(steps))
+    skip = None if taken is None else 1 - taken
+    # As a list, which every device adds quickly.
+    torch._foreach_add_(steps, [torch.ones_like(steps[0]) if taken is None else taken] * len(steps))
     others = [squares, steps, peaks] if peaks else [squares, steps]
     for w, g, m, v, t, *peak in aligned(weights, grads, means, *others):
         torch._fused_adamw_(

@@ -4,19 +4,17 @@ import torch
 from torch import Tensor
 
 from adlr.directions.adamw import AdamW
+from adlr.directions.orthogonal import orthogonalise
 from adlr.tensors import rounding
-from adlr.tensors.buckets import Bucket, Buffers, Group, wide, zeros
+from adlr.tensors.buckets import GPU_CHUNK, Bucket, Buffers, Group, wide, zeros
 from adlr.tensors.hardware import has_fast_bfloat16
 from adlr.tensors.kernels import add_scaled, blend, either
 from adlr.tensors.matrices import is_hidden_by_shape, is_matrix, looks_stacked
 from adlr.tensors.scalars import Flag, Scalar, where
-from adlr.tensors.shards import is_flat_shard, shard_of, whole
+from adlr.tensors.shards import is_flat_shard, rank_count, shard_of, share_out, whole
 
-QUINTIC = (3.4445, -4.7750, 2.0315)
-ITERATIONS = 5
-TINY = 1e-12  # a smaller norm may have underflowed, and the iteration explodes above a norm of 1
 RMS = 0.2  # of an update: about AdamW's, so that one rate serves both
-STACK = 2**16  # elements in a stack of equal matrices: larger ones are faster one by one
+STACK = 2**16  # elements in a stack of equal matrices on the CPU: larger ones are faster one by one
 SMALL = 2**12  # elements in a matrix up to which float32 is as fast as bfloat16
 
 
@@ -49,9 +47,12 @@ class Muon(AdamW):
         if "exp_avg" in bucket.states[0]:
             super().update(bucket, lr, valid)
             return
+        lr = where(valid, lr, 0.0)
         for alike in bucket.split(lambda param, _: (*param.shape, self._is_stack(param))):
-            for chunk in alike.chunks(STACK):
-                _update_alike(chunk, self._is_stack(chunk.params[0]), where(valid, lr, 0.0), valid)
+            first = alike.params[0]
+            each = max(first.numel(), STACK if first.is_cpu else GPU_CHUNK // rank_count(first))
+            for chunk in alike.chunks(each * rank_count(first)):
+                _update_alike(chunk, self._is_stack(first), lr, valid)
 
     def _is_stack(self, param: Tensor) -> bool:
         return param.ndim == 3 and self.stacks.get(param, looks_stacked(param))
@@ -67,9 +68,13 @@ def _update_alike(bucket: Bucket, stacked: bool, lr: Scalar, valid: Flag) -> Non
     ahead = [whole(g.lerp(m, look_back).to(dtype)) for g, m in zip(grads, momenta, strict=True)]
     joined = torch.stack(ahead) if len(ahead) > 1 else ahead[0][None]
     matrices = joined.flatten(0, 1) if stacked else joined.flatten(2)
-    updates = [shard_of(update, first) for update in orthogonalise(matrices).reshape(joined.shape)]
-    rounding.decay(bucket, lr * bucket.group["weight_decay"])
-    add_scaled(rounding.targets(bucket), updates, -lr * RMS * max(matrices.shape[1:]) ** 0.5)
+    updates = share_out(orthogonalise, matrices, first).reshape(joined.shape)
+    if decay := bucket.group["weight_decay"]:
+        rounding.decay(bucket, lr * decay)
+    targets, size = rounding.targets(bucket), RMS * max(matrices.shape[1:]) ** 0.5
+    if not updates.is_cpu:  # one launch adds them all only if the dtypes agree
+        updates = updates.to(targets[0].dtype)
+    add_scaled(targets, [shard_of(update, first) for update in updates], lr * -size)
 
 
 def _working_dtype(matrix: Tensor) -> torch.dtype:
@@ -80,16 +85,3 @@ def _working_dtype(matrix: Tensor) -> torch.dtype:
     ):
         return torch.bfloat16
     return wide(matrix.dtype)
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Newton-Schulz steps on a stack of matrices, which bring singular values near 1."""
-    a, b, c = QUINTIC
-    tall, alone = matrices.shape[1] > matrices.shape[2], len(matrices) == 1
-    x, add_product = (matrices[0], torch.addmm) if alone else (matrices, torch.baddbmm)
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(TINY)
-    for _ in range(ITERATIONS):
-        gram = x.mT @ x if tall else x @ x.mT
-        factor = add_product(gram, gram, gram, beta=b, alpha=c)
-        x = add_product(x, x, factor, beta=a) if tall else add_product(x, factor, x, beta=a)
-    return x.view_as(matrices)

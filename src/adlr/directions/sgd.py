@@ -40,7 +40,7 @@ class Sgd(Direction):
 )
 def _sgd(
     lr: Any,
-    skip: Tensor | None,
+    taken: Tensor | None,
     weights: list[Tensor],
     grads: list[Tensor],
     buffers: list[Tensor],
@@ -60,5 +60,5 @@ def _sgd(
             nesterov=nesterov,
             maximize=False,
             is_first_step=False,
-            found_inf=skip,
+            found_inf=None if taken is None else 1 - taken,
         )

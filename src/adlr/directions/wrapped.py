@@ -19,7 +19,6 @@ KNOWN_STEP_SIZES: dict[type, float | None] = {AdamW: 1.0, Adam: 1.0, SGD: None}
 
 
 class Wrapped(Direction):
-    can_mask = False
     takes_sparse = True
 
     def __init__(self, inner: Optimizer) -> None:
@@ -27,6 +26,8 @@ class Wrapped(Direction):
         self.hidden_names: tuple[str, ...] = ()  # adlr's keys in the state
         self.step_size = KNOWN_STEP_SIZES.get(type(inner), 1.0)
         self.step_size_is_known = type(inner) in KNOWN_STEP_SIZES
+        # torch's fused kernels skip a step by `found_inf`, as they do for a `GradScaler`.
+        self.can_mask = self.step_size_is_known and bool(inner.defaults.get("fused"))
         # bitsandbytes would look for a layer's weight at its first step, and find only a stand-in.
         getattr(inner, "check_overrides", lambda: None)()
         for param, state in inner.state.items():
@@ -57,7 +58,7 @@ class Wrapped(Direction):
         for one_pass in passes:
             if after:  # some count their steps in the groups
                 _overwrite(groups, before)
-            self._step([move for own in one_pass for move in own])
+            self._step([move for own in one_pass for move in own], valid)
             after = after or [dict(group) for group in groups]
         _overwrite(groups, after or before)
 
@@ -73,7 +74,7 @@ class Wrapped(Direction):
         if lr == 0 and not any(grad.any() for bucket in buckets for grad in bucket.grads):
             self._step([(bucket, 0.0) for bucket in buckets])
 
-    def _step(self, moves: list[tuple[Bucket, Scalar]]) -> None:
+    def _step(self, moves: list[tuple[Bucket, Scalar]], valid: Flag = True) -> None:
         groups = self.inner.param_groups
         rates = {bucket.group_index: float(lr) for bucket, lr in moves}
         users = [group["lr"] for group in groups]
@@ -82,43 +83,48 @@ class Wrapped(Direction):
                 for index, (group, lr) in enumerate(zip(groups, users, strict=True)):
                     rate = rates.get(index, 0.0)
                     group["lr"] = torch.full_like(lr, rate) if isinstance(lr, Tensor) else rate
+                if isinstance(valid, Tensor):
+                    vars(self.inner)["found_inf"] = (~valid).float()
                 self.inner.step()
             finally:
+                vars(self.inner).pop("found_inf", None)
                 for group, lr in zip(groups, users, strict=True):
                     group["lr"] = lr
 
     @contextmanager
     def _showing(self, params: list[Tensor]) -> Iterator[None]:
-        """Lets the inner optimizer see only these parameters' gradients, and only its own state.
+        """Lets the inner optimizer see only these parameters' gradients, and new ones as new.
 
         Every parameter keeps its place in its group, by which bitsandbytes finds its settings.
         """
         groups = self.inner.param_groups
         everyone = [group["params"] for group in groups]
-        with self._in_float32(params) as shown, self._hiding_our_state():
-            others = {param: param.grad for param, _ in members(groups) if param not in shown}
+        shown = set(map(id, params))
+        others = [(w, w.grad) for own in everyone for w in own if id(w) not in shown]
+        with self._in_float32(params) as stand_ins, self._hiding_our_state():
             try:
-                for group, own in zip(groups, everyone, strict=True):
-                    group["params"] = [shown.get(param, param) for param in own]
-                for param in others:
+                for group, own in zip(groups, everyone, strict=True) if stand_ins else []:
+                    group["params"] = [stand_ins.get(param, param) for param in own]
+                for param, _ in others:
                     param.grad = None
                 yield
             finally:
                 for group, own in zip(groups, everyone, strict=True):
                     group["params"] = own
-                for param, grad in others.items():
+                for param, grad in others:
                     param.grad = grad
 
     @contextmanager
     def _in_float32(self, params: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
-        """Each parameter, or for one of 16 bits a float32 stand-in, to which no step is lost."""
+        """For each parameter of 16 bits a float32 stand-in, to which no step is lost."""
         states, stand_ins = self.inner.state, {}
-        for param in [param for param in params if ROUNDING_ERROR in states.get(param, {})]:
+        narrow = [param for param in params if param.element_size() == 2]
+        for param in [param for param in narrow if ROUNDING_ERROR in states.get(param, {})]:
             wide = stand_ins[param] = param.float().add_(states[param][ROUNDING_ERROR])
             wide.requires_grad_().grad = None if param.grad is None else param.grad.float()
             states[wide] = states.pop(param)
         try:
-            yield {param: stand_ins.get(param, param) for param in params}
+            yield stand_ins
         finally:
             for param, wide in stand_ins.items():
                 states[param] = states.pop(wide)
@@ -128,11 +134,11 @@ class Wrapped(Direction):
     @contextmanager
     def _hiding_our_state(self) -> Iterator[None]:
         """An optimizer takes an empty state as the sign that a parameter is new to it."""
-        states = self.inner.state
+        states, names = self.inner.state, set(self.hidden_names)
         hidden = {
             param: {name: state.pop(name) for name in self.hidden_names if name in state}
             for param, state in states.items()
-            if isinstance(param, Tensor)
+            if type(state) is dict and state.keys() <= names
         }
         try:
             yield

@@ -1,5 +1,6 @@
 """How the rate moves. A rule takes sums over the model, and is a pure function of them."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch.distributed as dist
@@ -31,17 +32,27 @@ class Run(NamedTuple):
         return applied_rate(rate, self.clock, self.min_lr, self.max_lr)
 
 
+class Measurement(NamedTuple):
+    """A rule's sums over some parameters."""
+
+    sums: Tensor
+    split_as: Tensor | None  # the parameter whose shards they are over, unless they are over all
+    # Updates the rule's buffers before the weights move, given the paced state, if the flag holds.
+    remember: Callable[[Any, Flag], None]
+
+
 class Rule(Protocol):
-    """A rule is a frozen dataclass of its options."""
+    """A rule is a frozen dataclass of its options.
+
+    A measurement moves the rate only after its step, so that no step need wait for a GPU's sums.
+    """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     name: ClassVar[str]
     parts: ClassVar[tuple[str, ...]]  # the kinds of weights that each have a rate of their own
     State: ClassVar[Any]  # one part's named tuple of numbers, `rate` and `signal` among them
     sums: ClassVar[int]  # how many numbers `measure` returns
-    moves_after_step: ClassVar[
-        bool
-    ]  # whether a step's gradient moves the rate only after that step
+    holds_next_rate: ClassVar[bool]  # between steps, or else the last one
     starts_at_lr: ClassVar[bool]  # or else only ratios of `lr` matter
     buffer_names: ClassVar[tuple[str, ...]]
     sampled: ClassVar[tuple[str, ...]]  # those of them that may hold only some of the weights
@@ -67,17 +78,14 @@ class Rule(Protocol):
     def due(self, step: Scalar, direction: Direction) -> Flag:
         """Whether this step, counted from the last admission, is measured."""
 
-    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> Tensor:
-        """Sums over a bucket that moves at `share` of its part's rate. It changes nothing."""
-
-    def advance(self, state: Any, sums: list[Scalar], run: Run) -> Any:
-        """The state after a measurement, from the sums over the whole part."""
-
-    def remember(self, bucket: Bucket, state: Any, direction: Direction, valid: Flag) -> None:
-        """Updates the buffers, after `advance` and before the weights move."""
+    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> list[Measurement]:
+        """For a bucket that moves at `share` of its part's rate. It changes nothing."""
 
     def pace(self, state: Any, squared_gradient: Scalar, run: Run) -> Any:
         """The state for this step, measured or not."""
+
+    def advance(self, state: Any, sums: list[Scalar], run: Run) -> Any:
+        """The state after a step that was measured, from the sums over the whole part."""
 
     def rate(self, state: Any, clock: Clock) -> Scalar:
         """The part's rate in the fastest group, before any decay."""
@@ -90,7 +98,7 @@ class OneRate:
     """What a rule with one rate for all weights, and a measurement at every step, leaves out."""
 
     parts: ClassVar[tuple[str, ...]] = ("all",)
-    moves_after_step: ClassVar[bool] = True
+    holds_next_rate: ClassVar[bool] = True
     starts_at_lr: ClassVar[bool] = True
     sampled: ClassVar[tuple[str, ...]] = ()
     State: ClassVar[Any]

@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from adlr.directions import Direction
-from adlr.rules import OneRate, Run
+from adlr.rules import Measurement, OneRate, Run
 from adlr.schedule import Clock
 from adlr.tensors.buckets import Bucket, Buffers, zeros
 from adlr.tensors.kernels import either
-from adlr.tensors.scalars import Flag, Scalar, ratio, where
+from adlr.tensors.scalars import Flag, Scalar, minimum, ratio, where
 from adlr.tensors.shards import all_reduce, is_flat_shard, process_groups
 
 FIRST_STEP = 5
@@ -44,7 +44,7 @@ class Caffe(OneRate):
             raise ValueError("FSDP1 merges the tensors that the caffe rule needs apart: use FSDP2")
         return {"last_velocity": zeros(param)}
 
-    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> Tensor:
+    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> list[Measurement]:
         groups = process_groups(bucket.params[0])
         rows = []
         # Shards agree on their ranges in one message, so they go as one chunk.
@@ -58,20 +58,19 @@ class Caffe(OneRate):
             for param, (g, v, last) in zip(chunk.params, _rescale(triples, groups), strict=True):
                 sums = torch.stack([g @ v, v @ last, g.new_full((), len(g))])
                 rows.append(sums / max(1, param.numel()))
-        return torch.stack(rows).sum(0)
+
+        def remember(_: CaffeState, valid: Flag) -> None:
+            for chunk in bucket.chunks():
+                last = chunk.buffers("last_velocity")
+                torch._foreach_copy_(last, either(valid, chunk.buffers("momentum_buffer"), last))
+
+        return [Measurement(torch.stack(rows).sum(0), bucket.params[0], remember)]
 
     def advance(self, state: CaffeState, sums: list[Scalar], run: Run) -> CaffeState:
         newer, older, tensors = sums
         change = ratio(GAMMAS[0] * newer + GAMMAS[1] * older, 2 * tensors)
         rate = state.rate + where(run.clock.step >= FIRST_STEP, change, 0.0)
-        return CaffeState(rate, ratio(newer, tensors))
-
-    def remember(
-        self, bucket: Bucket, state: CaffeState, direction: Direction, valid: Flag
-    ) -> None:
-        for chunk in bucket.chunks():
-            last = chunk.buffers("last_velocity")
-            torch._foreach_copy_(last, either(valid, chunk.buffers("momentum_buffer"), last))
+        return CaffeState(minimum(rate, run.max_lr), ratio(newer, tensors))
 
     def rate(self, state: CaffeState, clock: Clock) -> Scalar:
         return where(state.rate > 0, state.rate, FALLBACK * clock.first_lr) * (

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from adlr.checks import require_choice, require_range
 from adlr.directions import Direction
-from adlr.rules import OneRate, Run
+from adlr.rules import Measurement, OneRate, Run
 from adlr.schedule import Clock
 from adlr.tensors.buckets import Bucket, Buffers, zeros
 from adlr.tensors.kernels import either
 from adlr.tensors.reductions import flatten
-from adlr.tensors.scalars import Flag, Scalar, ratio, sqrt, where
+from adlr.tensors.scalars import Flag, Scalar, minimum, ratio, sqrt, where
 
 
 class PaperState(NamedTuple):
@@ -46,27 +46,26 @@ class Paper(OneRate):
     def buffers(self, param: Tensor, weights: int) -> Buffers:
         return {"last_grad": zeros(param)}
 
-    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> Tensor:
-        rows = []
+    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> list[Measurement]:
+        rows, l2 = [], direction.l2(bucket.group)
         for chunk in bucket.chunks():
-            now = flatten(chunk.gradients(direction.l2(bucket.group)))
+            now = flatten(chunk.gradients(l2))
             last = flatten(chunk.buffers("last_grad"))
             rows.append(torch.stack([now @ last, now @ now, last @ last]))
-        return torch.stack(rows).sum(0)
+
+        def remember(_: PaperState, valid: Flag) -> None:
+            for chunk in bucket.chunks():
+                last = chunk.buffers("last_grad")
+                torch._foreach_copy_(last, either(valid, chunk.gradients(l2), last))
+
+        return [Measurement(torch.stack(rows).sum(0), bucket.params[0], remember)]
 
     def advance(self, state: PaperState, sums: list[Scalar], run: Run) -> PaperState:
         product, now, last = sums
         signal = ratio(product, sqrt(now) * sqrt(last)) if self.product == "cosine" else product
         rate = state.rate + self.gamma1 * signal + self.gamma2 * state.signal
-        return PaperState(where(rate < 0, self.gamma3 * run.clock.first_lr, rate), signal)
-
-    def remember(
-        self, bucket: Bucket, state: PaperState, direction: Direction, valid: Flag
-    ) -> None:
-        for chunk in bucket.chunks():
-            last = chunk.buffers("last_grad")
-            now = chunk.gradients(direction.l2(bucket.group))
-            torch._foreach_copy_(last, either(valid, now, last))
+        rate = where(rate < 0, self.gamma3 * run.clock.first_lr, rate)
+        return PaperState(minimum(rate, run.max_lr), signal)
 
     def rate(self, state: PaperState, clock: Clock) -> Scalar:
         return state.rate * (clock.peak_lr / clock.first_lr)

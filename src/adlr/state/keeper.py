@@ -16,6 +16,7 @@ from adlr.options import require_supported
 from adlr.rules import Rule
 from adlr.schedule import FIRST_LR, announced_lr, note_first_lr
 from adlr.state.migration import from_plain_optimizer, upgrade
+from adlr.state.roster import Roster, signature
 from adlr.state.shared import (
     KEY,
     SharedState,
@@ -27,7 +28,8 @@ from adlr.state.shared import (
     store,
 )
 from adlr.tensors import shards
-from adlr.tensors.buckets import PART, Buffers, Group, Signature, members, signature
+from adlr.tensors.buckets import PART, Buffers, Group, members
+from adlr.tensors.hardware import Delivery
 from adlr.tensors.matrices import is_matrix
 from adlr.tensors.rounding import ROUNDING_ERROR, new_rounding_error
 
@@ -41,8 +43,8 @@ class Keeper:
     ) -> None:
         self.name, self.rule, self.direction, self.options = name, rule, direction, options
         self.shard_group: dist.ProcessGroup | None = options.get("shard_group")
-        self.signatures: dict[Tensor, Signature] = {}  # at the time that their state was made
-        self.parts: dict[Tensor, int] = {}  # as in their state, which a GPU may hold
+        self.roster = Roster()
+        self.unread: Delivery | None = None  # the last step's sums, if it did not wait for them
         self._given_to_rule = {k: v for k, v in asdict(rule).items() if isinstance(v, bool)}
         self._admission_due = True
 
@@ -54,6 +56,9 @@ class Keeper:
 
     def shared(self, groups: list[Group]) -> SharedState:
         """The state that all parameters share. It outlives the group that it is kept in."""
+        if unread := self.unread:
+            self.unread = None
+            unread.receive()
         found = groups[0].setdefault(KEY, self._shared)
         if found is not self._shared:  # it was loaded, which ZeRO does without `load_state_dict`
             require_match(found, self.name, self.rule.name)
@@ -72,8 +77,9 @@ class Keeper:
         self._shared.update(shared)
         for group in groups:
             note_first_lr(group)
-        self.signatures = {param: signature(param) for param, _ in members(groups)}
-        self.parts, self._admission_due = {}, True
+        self.roster.signatures = {param: signature(param) for param, _ in members(groups)}
+        self.roster.parts, self._admission_due = {}, True
+        self.roster.forget()
 
     def prepare(self, optimizer: Optimizer) -> SharedState:
         """Called before each step."""
@@ -109,12 +115,14 @@ class Keeper:
         everything = not begun or self._admission_due or weights != shared["weights"]
         shared["weights"] = weights
         for param, group in training.items():
-            known, now = self.signatures.get(param), signature(param)
-            if everything or known != now or param not in self.parts or PART not in states[param]:
+            known, now = self.roster.signatures.get(param), signature(param)
+            sorted_before = param in self.roster.parts and PART in states[param]
+            if everything or known != now or not sorted_before:
                 resized = known is not None and known[0] != now[0]
                 self._refit(param, group, states[param], shared, begun, resized)
-                self.signatures[param] = now
+                self.roster.signatures[param] = now
         self._admission_due = shared["sort_anew"] = False
+        self.roster.forget()
         self._assign_parts(optimizer, training, shared)
 
     def _refit(
@@ -155,7 +163,7 @@ class Keeper:
     ) -> None:
         rule, shard_group, states = self.rule, self.shard_group, optimizer.state
         known = {w: int(states[w][PART]) if PART in states[w] else None for w in training}
-        self.parts = {param: part for param, part in known.items() if part is not None}
+        self.roster.parts = {param: part for param, part in known.items() if part is not None}
         if not any(shards.from_every_rank([None in known.values()], shard_group)):
             return
         clock = load(shared, "clock", rule)
@@ -166,7 +174,7 @@ class Keeper:
         parts, after = rule.admit(known, before, shared["adapt"], shard_group)
         own = []
         for (param, group), part in zip(training.items(), parts, strict=True):
-            self.parts[param], states[param][PART] = part, torch.tensor(part)
+            self.roster.parts[param], states[param][PART] = part, torch.tensor(part)
             own.append((part, is_matrix(param), float(announced_lr(group))))
         everyone = shards.from_every_rank(own, shard_group)
         several = len({part for part, _, _ in everyone}) > 1
@@ -187,11 +195,11 @@ class Keeper:
             self.admit(optimizer)
         present = {param for param, _ in members(optimizer.param_groups)}
         for param in [key for key in optimizer.state if isinstance(key, Tensor)]:
-            shape = self.signatures.get(param, signature(param))[0]
+            shape = self.roster.signatures.get(param, signature(param))[0]
             if param not in present or shape != param.shape:
                 del optimizer.state[param]
-                self.signatures.pop(param, None)
-                self.parts.pop(param, None)
+                self.roster.signatures.pop(param, None)
+                self.roster.parts.pop(param, None)
 
     def finish_saving(self, optimizer: Optimizer, saved: StateDict) -> None:
         shared = self.shared(optimizer.param_groups)

@@ -10,7 +10,6 @@ from adlr.tensors.shards import local, placement
 
 type Group = dict[str, Any]
 type Buffers = dict[str, Any]
-type Signature = tuple[torch.Size, torch.dtype, torch.device]
 
 PART = "part"  # the key of the index of the rate that a parameter takes
 CHUNK = 2**18  # elements in a temporary, unless one tensor alone is larger
@@ -26,6 +25,7 @@ class Bucket(NamedTuple):
     params: list[Tensor]
     grads: list[Tensor]
     states: list[Buffers]
+    sparse: bool  # whether the gradients are
 
     def buffers(self, name: str) -> list[Tensor]:
         return self.local([state[name] for state in self.states])
@@ -40,8 +40,9 @@ class Bucket(NamedTuple):
             parts.setdefault(key(param, state), []).append(index)
         return [self._select(indices) for indices in parts.values()]
 
-    def chunks(self, limit: int = CHUNK) -> Iterator[Bucket]:
+    def chunks(self, limit: int | None = None) -> Iterator[Bucket]:
         """Consecutive parts with `limit` weights at most, which keeps temporaries small."""
+        limit = limit or (CHUNK if self.params[0].is_cpu else GPU_CHUNK)
         start = total = 0
         for index, param in enumerate(self.params):
             if total and total + param.numel() > limit:
@@ -57,58 +58,15 @@ class Bucket(NamedTuple):
         return list(torch._foreach_add(grads, self.local(self.params), alpha=l2)) if l2 else grads
 
     def _select(self, indices: Sequence[int]) -> Bucket:
-        params, grads, states = self[3:]
         return Bucket(
             self.group,
             self.group_index,
             self.part,
-            [params[i] for i in indices],
-            [grads[i] for i in indices],
-            [states[i] for i in indices],
+            [self.params[i] for i in indices],
+            [self.grads[i] for i in indices],
+            [self.states[i] for i in indices],
+            self.sparse,
         )
-
-
-def gather(
-    groups: list[Group],
-    states: dict[Tensor, Buffers],
-    signatures: dict[Tensor, Signature],
-    parts: dict[Tensor, int],
-    takes_sparse: bool,
-) -> list[Bucket] | None:
-    """The parameters that have gradients, or None if one has no state that is known to fit it."""
-    buckets: dict[object, Bucket] = {}
-    traced = torch.compiler.is_compiling()  # then a change of signature has it traced anew
-    for index, group in enumerate(groups):
-        for param in group["params"]:
-            if (grad := param.grad) is None:
-                continue
-            if grad.layout is not torch.strided and not (takes_sparse and grad.is_sparse):
-                raise ValueError(
-                    "this optimizer takes no sparse gradients: build the layer with sparse=False, "
-                    "or wrap one that does in adlr.Adaptive"
-                )
-            shape, dtype, device = now = signature(param)
-            state, part = states.get(param, {}), parts.get(param)
-            if part is None or PART not in state or not (traced or signatures[param] == now):
-                return None
-            if grad.shape != shape:
-                raise ValueError(
-                    f"a parameter of shape {tuple(shape)} has a gradient of shape "
-                    f"{tuple(grad.shape)}: after resizing it, set its grad to None"
-                )
-            if (where := placement(param)) and placement(grad) != where:
-                grad = grad.redistribute(*where)  # such as a sum that is still pending
-            kind = index, device, dtype, where, part, *state
-            if (bucket := buckets.get(kind)) is None:
-                bucket = buckets[kind] = Bucket(group, index, part, [], [], [])
-            bucket.params.append(param)
-            bucket.grads.append(-grad if group.get("maximize") else grad)
-            bucket.states.append(state)
-    return list(buckets.values())
-
-
-def signature(param: Tensor) -> Signature:
-    return param.shape, param.dtype, param.device
 
 
 def members(groups: list[Group]) -> list[tuple[Any, Group]]:

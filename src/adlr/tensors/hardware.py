@@ -1,8 +1,10 @@
 """What a device does quickly, and what a step may do on it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+from torch import Tensor
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -26,6 +28,31 @@ def is_recorded(device: torch.device) -> bool:
     return torch.compiler.is_compiling() or (
         device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     )
+
+
+class Delivery:
+    """Numbers on their way from a GPU to a function on the host, which goes on meanwhile."""
+
+    def __init__(self, numbers: Tensor, receiver: Callable[[list[float]], None]) -> None:
+        self._receiver, self._arrival = receiver, None
+        self._copy = torch.empty_like(numbers, device="cpu", pin_memory=numbers.is_cuda)
+        self._copy.fill_(torch.nan).copy_(numbers, non_blocking=True)
+        if numbers.is_cuda:
+            self._arrival = torch.cuda.current_stream(numbers.device).record_event()
+
+    def receive(self) -> None:
+        # A capture may not wait, and torch.cuda.graph has done so before it began.
+        if self._arrival and not torch.cuda.is_current_stream_capturing():
+            self._arrival.synchronize()
+        self._receiver(self._copy.tolist())
+
+
+def to_device_unrecorded(values: Tensor, device: torch.device) -> Tensor:
+    """A copy that is made now, and not each time that a graph under capture is replayed."""
+    if not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        return values.to(device)
+    with torch.cuda.stream(torch.cuda.default_stream(device)):
+        return values.to(device, non_blocking=True)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:

@@ -31,19 +31,19 @@ def opaque(arguments: str, mutates: Sequence[str]) -> Callable[[Kernel], Kernel]
 
 
 def fused(arguments: str, mutates: Sequence[str]) -> Callable[[Kernel], Kernel]:
-    """Makes `kernel(lr, skip, ...)` callable as `(lr, valid, ...)`, also in `torch.compile`."""
+    """Makes `kernel(lr, taken, ...)` callable as `(lr, valid, ...)`, also in `torch.compile`."""
 
     def decorate(kernel: Kernel) -> Kernel:
-        untraced = opaque(f"Tensor lr, Tensor skip, {arguments}", mutates)(kernel)
+        untraced = opaque(f"Tensor lr, Tensor taken, {arguments}", mutates)(kernel)
 
         @wraps(kernel)
         def call(lr: Scalar, valid: Flag, weights: list[Tensor], *rest: Any) -> None:
             if not isinstance(valid, Tensor):
                 return kernel(lr, None, weights, *rest)
             device = weights[0].device
-            dtype = torch.float32 if device.type == "cuda" else torch.float64
-            rate = torch.as_tensor(lr, dtype=dtype, device=device)
-            return untraced(rate, (~valid).to(device, torch.float32), weights, *rest)
+            if isinstance(lr, Tensor):
+                lr = lr.to(device, torch.float32 if device.type == "cuda" else torch.float64)
+            return untraced(lr, valid.to(device, torch.float32), weights, *rest)
 
         return call
 
@@ -59,15 +59,15 @@ def aligned(
     Such a weight is updated through a copy, which is written back when the caller comes for more.
     """
     columns = weights, grads, buffers, *others
-    sizes = [weight.numel() for weight in weights]
+    sizes = list(map(Tensor.numel, weights))
     for column in (buffers, *[other for other in others if other[0].ndim]):
-        if [buffer.numel() for buffer in column] != sizes:
+        if list(map(Tensor.numel, column)) != sizes:
             raise ValueError("the optimizer's state was replaced by tensors of other sizes")
     misfits = [
         index
         for index, (w, g, b) in enumerate(zip(weights, grads, buffers, strict=True))
         if not (
-            w.dtype == g.dtype == b.dtype
+            w.dtype is g.dtype is b.dtype
             and (
                 (w.is_contiguous() and g.is_contiguous() and b.is_contiguous())
                 or w.stride() == g.stride() == b.stride()
@@ -98,15 +98,21 @@ def _blocks(tensors: list[Tensor]) -> list[list[Tensor]]:
 
 def scale(tensors: list[Tensor], factor: Scalar) -> None:
     if isinstance(factor, Tensor):
-        torch._foreach_mul_(tensors, factor.to(tensors[0].device))
+        torch._foreach_mul_(tensors, _as_entry_of(tensors[0], factor))
     elif factor != 1:
         torch._foreach_mul_(tensors, factor)
 
 
 def add_scaled(targets: list[Tensor], sources: Sequence[Tensor], factor: Scalar) -> None:
     if isinstance(factor, Tensor):  # as `alpha` it would be read on the host
-        sources, factor = torch._foreach_mul(list(sources), factor.to(sources[0].device)), 1.0
+        sources = [source.to(targets[0].dtype) for source in sources]
+        sources, factor = torch._foreach_mul(sources, _as_entry_of(targets[0], factor)), 1.0
     torch._foreach_add_(targets, list(sources), alpha=factor)
+
+
+def _as_entry_of(tensor: Tensor, number: Tensor) -> Tensor:
+    """With a number of another dtype, a foreach kernel is launched once for each tensor."""
+    return number.to(tensor.device, tensor.dtype)
 
 
 def blend(targets: list[Tensor], sources: Sequence[Tensor], weight: Scalar) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from adlr.tensors.buckets import Bucket, wide
+from adlr.tensors.buckets import GPU_CHUNK, Bucket, wide
 
-THREADED = 2**16  # elements from which a norm is worth sharing among threads
+MANY = 256  # tensors on a GPU, from which a norm for each costs the host more than joining them
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
@@ -23,17 +23,22 @@ def entries(tensor: Tensor) -> Tensor:
 
 def squared_gradient(bucket: Bucket) -> Tensor:
     """The squared norm, as one element. It is not finite if any gradient is not."""
-    grads = [entries(grad) for grad in bucket.local(bucket.grads)]
+    grads = bucket.local(bucket.grads)
+    if bucket.sparse:
+        grads = [entries(grad) for grad in grads]
+    elif len(grads) >= MANY and not grads[0].is_cpu:
+        grads = _small_ones_joined(grads)
     dtype = torch.float32 if grads[0].dtype == torch.float16 else None  # float16 would overflow
-    if grads[0].is_cpu and not dtype:
-        grads = [_row_norms(grad) if grad.numel() > THREADED else grad for grad in grads]
-    norms = torch.stack(torch._foreach_norm(grads, 2, dtype))
-    return norms.to(wide(norms.dtype)).square().sum(0, keepdim=True)
+    norms = torch.stack(torch._foreach_norm(grads, 2, dtype)).to(wide(grads[0].dtype))
+    return (norms @ norms)[None]
 
 
-def _row_norms(tensor: Tensor) -> Tensor:
-    """On the CPU one norm takes one thread, and those of many rows take all."""
-    if tensor.ndim < 2 or not tensor.is_contiguous():
-        return tensor
-    norms: Tensor = torch.linalg.vector_norm(tensor.flatten(1), dim=1)
-    return norms
+def _small_ones_joined(tensors: list[Tensor]) -> list[Tensor]:
+    by_shape: dict[torch.Size, list[Tensor]] = {}
+    for tensor in tensors:
+        by_shape.setdefault(tensor.shape, []).append(tensor)
+    joined = []
+    for shape, alike in by_shape.items():
+        small = shape and 1 < len(alike) <= GPU_CHUNK // max(MANY, 8 * shape.numel())
+        joined += [torch.cat(alike)] if small else alike
+    return joined

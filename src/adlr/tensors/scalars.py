@@ -1,7 +1,7 @@
 """Arithmetic on numbers that are Python floats or 0-d tensors, so that a rule is written once.
 
-On the CPU floats are a hundred times cheaper. On CUDA and under `torch.compile` only tensors keep
-the step free of host reads.
+Floats are a hundred times cheaper. A step that is captured or compiled needs tensors, since no
+Python runs when it is replayed.
 """
 
 import math
@@ -33,6 +33,10 @@ def maximum(a: Scalar, b: Scalar) -> Scalar:
     if isinstance(a, Tensor):
         return a.clamp(min=b)
     return b.clamp(min=a) if isinstance(b, Tensor) else max(b, a)
+
+
+def total(numbers: Sequence[Scalar]) -> Scalar:
+    return sum(numbers[1:], numbers[0]) if numbers else 0.0
 
 
 def clamp(low: Scalar, x: Scalar, high: Scalar) -> Scalar:

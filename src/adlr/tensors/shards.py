@@ -2,6 +2,8 @@
 
 import math
 import traceback
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,7 +17,7 @@ DEEPSPEED = tuple(
 
 
 class Term(NamedTuple):
-    """Sums over tensors that are split as a parameter is, and their place in a vector."""
+    """Sums over tensors that are split as a parameter is, if any, and their place in a vector."""
 
     param: Tensor | None
     offset: int
@@ -25,6 +27,11 @@ class Term(NamedTuple):
 def placement(tensor: Any) -> tuple[Any, Any] | None:
     """A DTensor's mesh and placements. Duck-typed, since importing DTensor is slow."""
     return (tensor.device_mesh, tensor.placements) if hasattr(tensor, "placements") else None
+
+
+def rank_count(tensor: Tensor) -> int:
+    """How many ranks a DTensor's mesh has."""
+    return int(where[0].size()) if (where := placement(tensor)) else 1
 
 
 def local(tensor: Any) -> Tensor:
@@ -39,11 +46,46 @@ def whole(tensor: Any) -> Tensor:
 
 def shard_of(full: Tensor, like: Tensor) -> Tensor:
     """This rank's part of a tensor that every rank holds whole."""
-    if (where := placement(like)) is None:
-        return full
+    return _cut(full, *where) if (where := placement(like)) else full
+
+
+def _cut(full: Tensor, mesh: Any, placements: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
-    return local(distribute_tensor(full, *where, src_data_rank=None)).to(full.device)
+    return local(distribute_tensor(full, mesh, placements, src_data_rank=None)).to(full.device)
+
+
+def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, like: Tensor) -> Tensor:
+    """`work(stack)` for a stack that every rank holds whole, with each doing some of its items."""
+    if (where := placement(like)) is None:
+        return work(stack)
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh, stack = where[0], stack.contiguous()
+    by_item = [Shard(0)] * mesh.ndim
+    done = work(_cut(stack, mesh, by_item)).contiguous()
+    parts = DTensor.from_local(done, mesh, by_item, shape=stack.shape, stride=stack.stride())
+    return whole(parts).to(stack.device)
+
+
+def own_among_every(tensor: Any, length: int, stride: int) -> Tensor:
+    """Every `stride`-th entry of a DTensor, with 0 for those that other ranks hold."""
+    own = local(tensor)
+    layout = tensor.shape, tensor.device_mesh, tensor.placements, own.device
+    places, indices = _places_among_every(stride, *layout)
+    return own.new_zeros(length).index_copy_(0, places, own.take(indices))
+
+
+@lru_cache(1_024)
+def _places_among_every(
+    stride: int, shape: torch.Size, mesh: Any, placements: Any, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Where this rank's entries stand among those that are taken, and where in its shard."""
+    marks = torch.zeros(shape.numel(), dtype=torch.int32, device=device)
+    marks[::stride] = torch.arange(1, len(marks[::stride]) + 1, device=device)
+    own = _cut(marks.view(shape), mesh, placements).flatten()
+    indices = own.nonzero().flatten()
+    return own[indices].long() - 1, indices
 
 
 def is_flat_shard(param: Tensor) -> bool:

@@ -12,16 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from adlr.directions import Direction
-from adlr.rules import Run
+from adlr.rules import Measurement, Run
 from adlr.rules.drift import steering, survey
-from adlr.rules.drift.sample import SAMPLED, sample_of, samples
+from adlr.rules.drift.sample import SAMPLE, Sample, new_past
 from adlr.rules.drift.steering import DriftState
 from adlr.schedule import Clock
-from adlr.tensors.buckets import Bucket, Buffers, zeros
-from adlr.tensors.kernels import blend, either, scale
+from adlr.tensors.buckets import Bucket, Buffers
 from adlr.tensors.matrices import is_vocabulary
-from adlr.tensors.reductions import flatten
-from adlr.tensors.scalars import Flag, Scalar, minimum, where
+from adlr.tensors.scalars import Flag, Scalar, minimum
 from adlr.tensors.shards import from_every_rank, is_flat_shard
 
 SPARSEST = 17  # steps between measurements, in the end; a prime, so as not to beat with epochs
@@ -43,10 +41,10 @@ class Drift:
     parts: ClassVar[tuple[str, ...]] = survey.PARTS
     State: ClassVar[Any] = DriftState
     sums: ClassVar[int] = 6
-    moves_after_step: ClassVar[bool] = False
+    holds_next_rate: ClassVar[bool] = False
     starts_at_lr: ClassVar[bool] = False
-    buffer_names: ClassVar[tuple[str, ...]] = SAMPLED
-    sampled: ClassVar[tuple[str, ...]] = SAMPLED
+    buffer_names: ClassVar[tuple[str, ...]] = (SAMPLE,)
+    sampled: ClassVar[tuple[str, ...]] = (SAMPLE,)
 
     def __post_init__(self) -> None:
         if not (self.pretrained is None or isinstance(self.pretrained, bool)):
@@ -64,12 +62,7 @@ class Drift:
                 "FSDP1 flattens the matrices that show whether a model is trained: "
                 "pass pretrained=True or pretrained=False, or use FSDP2"
             )
-        sampled = sample_of(param, weights)
-        return {
-            "anchor": zeros(sampled).copy_(sampled),
-            "measured_weight": zeros(sampled).copy_(sampled),
-            "measured_grad": zeros(sampled),
-        }
+        return {SAMPLE: new_past(param, weights)}
 
     def admit(
         self,
@@ -78,7 +71,7 @@ class Drift:
         adapting: bool,
         shard_group: dist.ProcessGroup | None,
     ) -> tuple[list[int], list[DriftState]]:
-        own = [survey.examine(param, part) for param, part in members.items()]
+        own = survey.examine(members)
         everyone = from_every_rank(own, shard_group)
         parts = survey.sort(everyone, self.pretrained)
         gentle = not any(f.matrix and part == survey.FRESH for f, part in parts.items())
@@ -100,40 +93,16 @@ class Drift:
         in_a_row = 1 if direction.step_size_is_known else 2
         return step % minimum(SPARSEST, 1 + step // THINNING) < in_a_row
 
-    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> Tensor:
-        rows = []
-        for sample in samples(bucket):
-            w, g = flatten(sample.weights()), flatten(sample.gradients())
-            anchor, last_w, last_g = [flatten(sample.bucket.buffers(name)) for name in SAMPLED]
-            behind, moved, turned = anchor - w, w - last_w, g - last_g
-            if l2 := direction.l2(bucket.group):
-                g, turned = g.add(w, alpha=l2), turned.add_(moved, alpha=l2)
-            count = w.new_full((), len(w))
-            squares, gauged = moved @ moved, count
-            if not direction.step_size_is_known:  # dead units would make the steps look short
-                say = (g != 0) * (VOCABULARY_SAY if is_vocabulary(sample.bucket.params[0]) else 1.0)
-                squares, gauged = (say * moved) @ moved, say.sum().to(moved.dtype)
-            sums = g @ behind, turned @ moved, behind @ behind, squares, gauged, count
-            rows.append(torch.stack(sums) * sample.multiplicity)
-        total = torch.stack(rows).sum(0)
-        scale([total[-2:]], share**2)  # the counts alone: distances hold the share already
-        return total
-
-    def advance(self, state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
-        return steering.advance(state, sums, run)
-
-    def remember(
-        self, bucket: Bucket, state: DriftState, direction: Direction, valid: Flag
-    ) -> None:
-        for sample in samples(bucket):
-            anchors, last_weights, last_grads = map(sample.bucket.buffers, SAMPLED)
-            weights, grads = sample.weights(), sample.gradients()
-            blend(anchors, weights, where(valid, state.pull, 0.0))
-            torch._foreach_copy_(last_weights, either(valid, weights, last_weights))
-            torch._foreach_copy_(last_grads, either(valid, grads, last_grads))
+    def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> list[Measurement]:
+        known = direction.step_size_is_known
+        kinds = [bucket] if known else bucket.split(lambda param, _: is_vocabulary(param))
+        return [_measure(alike, share, direction) for alike in kinds]
 
     def pace(self, state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
         return steering.pace(state, squared_gradient, run)
+
+    def advance(self, state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
+        return steering.advance(state, sums, run)
 
     def rate(self, state: DriftState, clock: Clock) -> Scalar:
         return state.rate * steering.catch_up(state, clock)
@@ -150,3 +119,23 @@ class Drift:
             way = "raises" if state.signal > state.target else "lowers"
             why = f"{signal}, which {way} it, under a ceiling of {state.ceiling:.2g}"
         return DESCRIPTIONS[part], why
+
+
+def _measure(bucket: Bucket, share: Scalar, direction: Direction) -> Measurement:
+    sample = Sample(bucket)
+    w, g, past = sample.weights, sample.gradients, sample.past
+    behind, moved, turned = past.anchor - w, w - past.weights, g - past.gradients
+    if l2 := direction.l2(bucket.group):
+        g, turned = g.add(w, alpha=l2), turned.add_(moved, alpha=l2)
+    counts = says = past.multiplicity.clamp(min=0)
+    if not direction.step_size_is_known:  # dead units would make the steps look short
+        says = counts * (g != 0) * (VOCABULARY_SAY if is_vocabulary(bucket.params[0]) else 1.0)
+    sums = [counts @ (a * b) for a, b in ((g, behind), (turned, moved), (behind, behind))]
+    sums.append(says @ (moved * moved))
+    # The distances hold the share already.
+    sums += [(weights.sum() * share**2).to(w.dtype) for weights in (says, counts)]
+
+    def remember(state: DriftState, valid: Flag) -> None:
+        sample.remember(steering.pull(state), valid)
+
+    return Measurement(torch.stack(sums), None, remember)

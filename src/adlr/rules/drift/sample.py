@@ -1,77 +1,98 @@
-"""The fixed sample of a large model's weights on which `drift` takes its products."""
+"""The fixed sample of the weights on which `drift` takes its products.
 
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+It is every k-th weight of each tensor in logical order, so neither the memory layout nor the
+sharding can change it. Its size is bounded, and every rank holds the whole sample of a DTensor.
+"""
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from adlr.tensors.buckets import CHUNK, Bucket, Buffers
-from adlr.tensors.matrices import is_vocabulary
+from adlr.tensors import shards
+from adlr.tensors.buckets import Bucket, wide
+from adlr.tensors.kernels import opaque
 from adlr.tensors.rounding import ROUNDING_ERROR, is_compensated
-from adlr.tensors.shards import is_flat_shard, placement, process_groups
+from adlr.tensors.scalars import Flag, Scalar, lerp
 
-LARGE = 1_000_000  # a model with no more weights than this uses them all
-SAMPLED = ("anchor", "measured_weight", "measured_grad")  # the buffers that hold a sample
-STRIDE = 37  # a prime, so as not to beat with the sizes of heads and kernels
-
-
-def thin(tensor: Tensor) -> Tensor:
-    """A view of every 37th slice along the longest axis but the first, which FSDP2 shards.
-
-    Logical indices choose it, so neither the memory layout nor the sharding can change it.
-    """
-    if tensor.ndim == 1:
-        return tensor[::STRIDE]
-    if tensor.ndim == 2:  # the same, in a third of the time
-        return tensor[:, ::STRIDE]
-    axis = 1 + tensor.shape[1:].index(max(tensor.shape[1:]))
-    return tensor[(*[slice(None)] * axis, slice(None, None, STRIDE))]
+SAMPLE = "sample"  # the key of a parameter's `Past`, stacked
+SMALLEST, SHARE, LARGEST = 2**15, 64, 2**17  # between these sizes, one weight in 64 is sampled
+FEWEST = 64  # of one tensor, so that biases and norms have their say
 
 
-def sample_of(param: Tensor, weights: int) -> Tensor:
-    """What is sampled of one parameter, in a model with this many weights."""
-    return thin(param) if weights > LARGE and (param.ndim > 1 or is_flat_shard(param)) else param
+class Past(NamedTuple):
+    """What is kept of the sampled weights."""
+
+    anchor: Tensor
+    weights: Tensor  # at the last measurement,
+    gradients: Tensor  # likewise
+    multiplicity: Tensor  # how many weights each stands for; negative until it is first measured
 
 
-class Sample(NamedTuple):
-    bucket: Bucket
-    stride: int
-
-    @property
-    def multiplicity(self) -> float:
-        """How many weights each sampled one stands for, in a sum over the ranks.
-
-        A sample along the axis that a parameter is split on is whole on every rank.
-        """
-        param, anchor = self.bucket.params[0], self.bucket.states[0]["anchor"]
-        whole_in = set(process_groups(param)) - set(process_groups(anchor))
-        return self.stride / math.prod([group.size() for group in whole_in])
-
-    def weights(self) -> list[Tensor]:
-        weights = self._views(self.bucket.params)
-        if not is_compensated(self.bucket):
-            return weights
-        errors = self._views([state[ROUNDING_ERROR] for state in self.bucket.states])
-        return [weight.float() + error for weight, error in zip(weights, errors, strict=True)]
-
-    def gradients(self) -> list[Tensor]:
-        return self._views([g.to_dense() if g.is_sparse else g for g in self.bucket.grads])
-
-    def _views(self, tensors: list[Tensor]) -> list[Tensor]:
-        return self.bucket.local([thin(t) for t in tensors] if self.stride > 1 else tensors)
+def new_past(param: Tensor, weights: int) -> Tensor:
+    """For one parameter of a model with this many weights."""
+    size, wanted = param.numel(), min(max(SMALLEST, weights // SHARE), LARGEST)
+    length = -(-size // _coprime(min(weights // wanted, size // FEWEST), size))
+    past = torch.zeros(len(Past._fields), length, dtype=wide(param.dtype), device=param.device)
+    Past(*past).multiplicity.fill_(-size / max(1, length))
+    return past
 
 
-def samples(bucket: Bucket) -> Iterator[Sample]:
-    def kind(param: Tensor, state: Buffers) -> Any:
-        return _stride(param, state), placement(state["anchor"]), is_vocabulary(param)
+class Sample:
+    """A bucket's sampled weights and gradients, beside their past."""
 
-    for part in bucket.split(kind):
-        stride = _stride(part.params[0], part.states[0])
-        for chunk in part.chunks(CHUNK * stride):
-            yield Sample(chunk, stride)
+    def __init__(self, bucket: Bucket) -> None:
+        self._buffers = [state[SAMPLE] for state in bucket.states]
+        self._joined = torch.cat(self._buffers, 1)
+        self._lengths = [buffer.shape[1] for buffer in self._buffers]
+        sizes = list(zip([param.numel() for param in bucket.params], self._lengths, strict=True))
+        strides = {(size, n): _coprime(-(-size // (n or 1)), size) for size, n in set(sizes)}
+        self._steps = [(length, strides[size, length]) for size, length in sizes]
+        self.past = Past(*self._joined.unbind())
+        self.weights = self._take(bucket.params)
+        if is_compensated(bucket):
+            self.weights += self._take([state[ROUNDING_ERROR] for state in bucket.states])
+        self.gradients = self._take([g.to_dense() if g.is_sparse else g for g in bucket.grads])
+        for group in shards.process_groups(bucket.params[0]):
+            both = shards.all_reduce(torch.stack([self.weights, self.gradients]), group)
+            self.weights, self.gradients = both.unbind()
+
+    def remember(self, pull: Scalar, valid: Flag) -> None:
+        """Makes this the last measurement, and pulls the anchor toward it."""
+        if valid is False:
+            return
+        past, weights = self.past, self.weights
+        anchor = torch.as_tensor(lerp(past.anchor, weights, pull))
+        anchor = torch.where(past.multiplicity > 0, anchor, weights)
+        new = torch.stack(Past(anchor, weights, self.gradients, past.multiplicity.abs()))
+        if isinstance(valid, Tensor):
+            new = torch.where(valid.to(new.device), new, self._joined)
+        _split_into(self._buffers, new, self._lengths)
+
+    def _take(self, tensors: list[Tensor]) -> Tensor:
+        every = shards.own_among_every if shards.placement(tensors[0]) else _every
+        parts = [every(t, *step) for t, step in zip(tensors, self._steps, strict=True)]
+        return torch.cat(parts).to(self._joined.dtype)
 
 
-def _stride(param: Tensor, state: Buffers) -> int:
-    whole = state["anchor"].shape == param.shape
-    return 1 if whole else min(STRIDE, max(param.shape[1:] or param.shape))
+def _every(tensor: Tensor, length: int, stride: int) -> Tensor:
+    if tensor.is_contiguous():
+        return tensor.as_strided((length,), (stride,))
+    return tensor.take(torch.arange(0, length * stride, stride, device=tensor.device))
+
+
+def _coprime(least: int, size: int) -> int:
+    """A stride that shares no factor with any axis, and so visits all rows and columns alike."""
+    stride = max(1, least)
+    while _gcd(size, stride) > 1 and size:
+        stride += 1
+    return stride
+
+
+def _gcd(a: int, b: int) -> int:
+    return _gcd(b, a % b) if b else a  # the compiler cannot trace math.gcd
+
+
+@opaque("Tensor(a!)[] buffers, Tensor joined, SymInt[] lengths", mutates=("buffers",))
+def _split_into(buffers: list[Tensor], joined: Tensor, lengths: list[int]) -> None:
+    torch.split_with_sizes_copy(joined, lengths, 1, out=buffers)

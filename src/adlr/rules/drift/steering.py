@@ -63,8 +63,8 @@ class DriftState(NamedTuple):
     # Since the part last gained weights.
     age: Scalar = 0.0
     measured_at: Scalar = 0.0  # the age at the last measurement,
-    pull: Scalar = 0.0  # how far the anchor then moved toward the weights,
-    path: Scalar = 0.0  # and the sum of the steps allowed since
+    path: Scalar = 0.0  # the sum of the steps allowed since, but for the last one,
+    last_step: Scalar = 0.0  # which no measurement has seen
     warmed: Scalar = 0.0  # from 0 to 1 over the warm-up
     exempt: Scalar = 0.0  # 1 while a part that began under a hold warms up regardless
     # Running means.
@@ -108,73 +108,86 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
     )
 
 
+def pull(state: DriftState) -> Scalar:
+    """The weight of this step's measurement in the running means."""
+    steps, age = state.age - state.measured_at, minimum(state.age, HORIZON)
+    return where(state.measured_at == 0, 1.0, TRAIL * steps / maximum(1.0, age + TRAIL * steps))
+
+
 def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     along, bend, away, moved, gauged, count = sums
-    first, age = state.measured_at == 0, minimum(state.age + 1, HORIZON)
-    steps = state.age + 1 - state.measured_at
-    pull = where(first, 1.0, TRAIL * steps / (age + TRAIL * steps))
+    first, age = state.measured_at == 0, minimum(state.age, HORIZON)
+    steps, weight = maximum(1.0, state.age - state.measured_at), pull(state)
 
-    beta = run.momentum
-    spent = 1 - beta**steps  # the share of the last measured gradient that has acted by now
-    agreement = where(first, 0.0, lerp(state.agreement, 2 * along, pull))
-    jitter = where(first, 0.0, lerp(state.jitter, bend / spent, pull))
+    spent = 1 - run.momentum**steps  # the share of the last measured gradient that has acted by now
+    agreement = where(first, 0.0, lerp(state.agreement, 2 * along, weight))
+    jitter = where(first, 0.0, lerp(state.jitter, bend / spent, weight))
     signal = where(jitter > 0, ratio(agreement, jitter), where(agreement < 0, -1.0, 1.0))
 
-    distance = sqrt(ratio(moved, gauged))
+    distance, speed_of_noise = sqrt(ratio(moved, gauged)), _speed_of_noise(steps, run)
     speed = where(first, 1.0, minimum(1.0, ratio(distance, state.path)))
-    speed_of_noise = sqrt(steps - 2 * beta * spent / (1 - beta**2)) / steps
-    coherence = lerp(state.coherence, speed / speed_of_noise, pull)
-    # While fresh weights give nonsense, steps all point one way, and can flatten a body for good.
-    damping = maximum(1.0, state.damped * coherence)
     if not run.step_size_is_known:
         seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (gauged > 0)
-        state = _gauge(state, distance / speed_of_noise, steps, pull, seen, run)
+        state = _gauge(state, distance / speed_of_noise, steps, weight, seen, run)
+
+    gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * run.clock.warm_up
+    error = where(first, 0.0, clamp(-1.0, signal - state.target, 1.0))
+    floor = maximum(state.relative_floor, FLOOR * state.relative_rate)
+    # Weights that began at nothing show their size only by how far they travel.
+    travelled = where((state.blank > 0) & (agreement > 0), sqrt(ratio(away, count)), 0.0)
+    return state._replace(
+        signal=signal,
+        relative_rate=maximum(state.relative_rate * exp(steps * gain * error), floor),
+        relative_floor=floor,
+        size=maximum(state.size, travelled),
+        measured_at=state.age,
+        path=0.0,
+        agreement=agreement,
+        jitter=jitter,
+        coherence=lerp(state.coherence, speed / speed_of_noise, weight),
+    )
+
+
+def _speed_of_noise(steps: Scalar, run: Run) -> Scalar:
+    """How far so many of Adam's steps go on pure noise, over their number."""
+    beta = run.momentum
+    return sqrt(steps - 2 * beta * (1 - beta**steps) / (1 - beta**2)) / steps
+
+
+def _bounded(state: DriftState, run: Run) -> tuple[Scalar, Scalar]:
+    """The relative rate and its ceiling, for the step that comes."""
+    if run.step_size_is_known:
+        # While fresh weights give nonsense, steps point one way, and can flatten a body for good.
+        coherence = where(state.measured_at == 0, 1 / _speed_of_noise(1.0, run), state.coherence)
+        damping = maximum(1.0, state.damped * coherence)
+    else:
         damping = where(state.fresh > 0, 1 / run.memory, 1.0)  # the step size holds the coherence
-    leeway = (1 + state.fresh * age / HORIZON) / damping
+    leeway = (1 + state.fresh * minimum(state.age + 1, HORIZON) / HORIZON) / damping
     if run.step_size is None:
         # Steps that are too short point one way too, so damping a fresh body's would hold it down.
         reach = minimum(state.reach, state.sgd_reach * where(state.fresh > 0, damping, 1.0))
     else:
         reach = state.reach / where(state.fresh * state.damped > 0, run.step_size, 1.0)
     ceiling = maximum(minimum(TOP, reach * leeway), state.inherited)
-
-    gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * run.clock.warm_up
-    error = where(first, 0.0, clamp(-1.0, signal - state.target, 1.0))
-    current = where(first & (state.fresh > 0), minimum(START, reach), state.relative_rate)
-    floor = maximum(state.relative_floor, FLOOR * current)
-    relative = maximum(current * exp(steps * gain * error), floor)
-    # Weights that began at nothing show their size only by how far they travel.
-    travelled = where((state.blank > 0) & (agreement > 0), sqrt(ratio(away, count)), 0.0)
-    return state._replace(
-        signal=signal,
-        relative_rate=minimum(relative, ceiling),
-        relative_ceiling=ceiling,
-        relative_floor=floor,
-        size=maximum(state.size, travelled),
-        measured_at=state.age + 1,
-        pull=pull,
-        path=0.0,
-        agreement=agreement,
-        jitter=jitter,
-        coherence=coherence,
-    )
+    starts = (state.age == 0) & (state.fresh > 0)
+    return where(starts, minimum(START, reach), state.relative_rate), ceiling
 
 
 def _gauge(
-    state: DriftState, distance: Scalar, steps: Scalar, pull: Scalar, seen: Flag, run: Run
+    state: DriftState, distance: Scalar, steps: Scalar, weight: Scalar, seen: Flag, run: Run
 ) -> DriftState:
     """Reads an optimizer's step size off the distance that the weights went."""
-    pull = where(seen, pull, 0.0)
+    weight = where(seen, weight, 0.0)
     # Pruning and the like move the weights too, and one such jump must not be remembered.
     expected = ratio(state.usual_distance, state.usual_path) * state.path
     plausible = where(expected > 0, minimum(distance, expected / FLOOR), distance)
-    usual_distance = lerp(state.usual_distance, plausible, pull)
-    usual_path = lerp(state.usual_path, state.path, pull)
+    usual_distance = lerp(state.usual_distance, plausible, weight)
+    usual_path = lerp(state.usual_path, state.path, weight)
     usual, newest = ratio(usual_distance, usual_path), ratio(distance, state.path)
     # Steps that are too long cancel, so only a single one shows their length.
     plausible = minimum(newest, state.step_size / FLOOR)
     single = lerp(state.stride, plausible, where(seen & (steps == 1), FLOOR, 0.0))
-    longest = maximum(state.longest_stride, where(state.age < _warm_up(run), 0.0, usual))
+    longest = maximum(state.longest_stride, where(state.age <= _warm_up(run), 0.0, usual))
     # It rises at once. It falls by steps, since some optimizers hardly move at first, and only
     # so far, or else dead units and vanishing gradients would raise the rate without end.
     middling = _middling(run)
@@ -216,7 +229,9 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
         allowance = where(state.fresh > 0, 1 / run.memory, sqrt(_middling(run)))
         unit, handed_over = allowance * size / step_size, 0.0
     inherited = ratio(handed_over, unit * warmed)
-    relative = where(inherited > 0, inherited, state.relative_rate)
+    wanted, ceiling = _bounded(state, run)
+    relative = where(inherited > 0, inherited, minimum(wanted, ceiling))
+    floor = where(state.age == 0, FLOOR * wanted, state.relative_floor)
     rate, allowed = relative * warmed * unit, relative * warmed * size * decay
     if not run.step_size_is_known:
         if run.weight_decay:  # in other units, a rate can be so high that this erases the weights
@@ -225,14 +240,16 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     paced = state._replace(
         rate=rate,
         step_size=step_size,
-        ceiling=maximum(relative, state.relative_ceiling) * unit,
+        ceiling=maximum(relative, ceiling) * unit,
         relative_rate=relative,
-        relative_floor=where(inherited > 0, FLOOR * inherited, state.relative_floor),
+        relative_ceiling=ceiling,
+        relative_floor=where(inherited > 0, FLOOR * inherited, floor),
         peak_factor=maximum(state.peak_factor, run.clock.factor),
         handed_over=0.0,
         inherited=maximum(state.inherited, inherited),
         age=age,
-        path=state.path + allowed,
+        path=state.path + state.last_step,
+        last_step=allowed,
         warmed=warmed,
         exempt=where(warmed < 1, state.exempt, 0.0),
         usual_gradient=usual,

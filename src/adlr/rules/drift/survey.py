@@ -2,13 +2,16 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from adlr.tensors.buckets import CHUNK, GPU_CHUNK, wide
+from adlr.tensors.hardware import without_autocast
 from adlr.tensors.matrices import is_matrix, looks_stacked
-from adlr.tensors.shards import whole
+from adlr.tensors.shards import placement, whole
 
 PARTS = ("fresh", "trained", "adapters")
 FRESH, TRAINED, ADAPTERS = range(3)
@@ -46,38 +49,68 @@ class Extent(NamedTuple):
     blank: bool  # whether the size is a mere guess
 
 
-def examine(param: Tensor, part: int | None) -> Facts:
-    corner = whole(param.detach())
-    corner = corner[0] if looks_stacked(param) else corner
-    shape = tuple(corner.shape)
-    if matrix := is_matrix(param):
-        corner = corner.flatten(1)
-        corner = (corner.T if len(corner) > corner.shape[1] else corner)[: CORNER[0], : CORNER[1]]
-        corner = corner.cpu().double()  # the same verdict on every device, and under autocast
-    elif corner.numel() >= FEWEST_GAINS and corner.min() > 0:  # a norm's gains count as offsets
-        corner = corner - corner.median()
-    logs = corner[corner != 0].abs().to(torch.promote_types(corner.dtype, torch.float32)).log()
-    logs = logs.nan_to_num(0.0, 0.0)
-    structured = matrix and part is None and structure(corner) > SIGNIFICANT
-    return Facts(shape, param.numel(), matrix, float(logs.sum()), len(logs), structured, part)
+def examine(members: Mapping[Tensor, int | None]) -> list[Facts]:
+    """The facts of each parameter, given the part that it has, if any."""
+    facts = {}
+    for params in _alike(list(members)):
+        first, matrix = params[0], is_matrix(params[0])
+        shape = tuple(first.shape[1:] if looks_stacked(first) else first.shape)
+        corners = torch.stack([_corner(param) for param in params]).to(wide(first.dtype))
+        if not matrix and corners.shape[1] >= FEWEST_GAINS:  # a norm's gains count as offsets
+            gains = corners.amin(1, keepdim=True) > 0
+            corners -= torch.where(gains, corners.median(1, keepdim=True).values, 0.0)
+        logs = corners.abs().log_().nan_to_num_(0.0, 0.0, 0.0).flatten(1).sum(1)
+        nonzero = corners.flatten(1).ne(0).sum(1, dtype=logs.dtype)
+        new = matrix and any(members[param] is None for param in params)
+        with without_autocast(first.device):
+            scores = structure(corners) if new else torch.zeros_like(logs)
+        numbers = torch.stack([logs, nonzero, scores], 1).tolist()
+        for param, (log_sum, count, score) in zip(params, numbers, strict=True):
+            structured = members[param] is None and score > SIGNIFICANT
+            size, part = param.numel(), members[param]
+            facts[param] = Facts(shape, size, matrix, log_sum, int(count), structured, part)
+    return [facts[param] for param in members]
 
 
-def structure(matrix: Tensor) -> float:
-    """How far a wide matrix is from independent draws, in standard deviations.
+def _alike(params: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Lists that can be examined at once."""
+    kinds: dict[object, list[Tensor]] = {}
+    for param in params:
+        kinds.setdefault((param.shape, param.dtype, param.device), []).append(param)
+    for alike in kinds.values():
+        limit = CHUNK if alike[0].is_cpu else GPU_CHUNK // 8
+        count = max(1, limit // max(1, min(alike[0].numel(), math.prod(CORNER))))
+        yield from (alike[start : start + count] for start in range(0, len(alike), count))
+
+
+def _corner(param: Tensor) -> Tensor:
+    """A wide corner of a matrix, or all of anything else as a vector."""
+    tensor = whole(param.detach())
+    if not is_matrix(param):
+        return tensor.reshape(-1)
+    matrix = (tensor[0] if looks_stacked(param) else tensor).flatten(1)
+    corner = (matrix.T if len(matrix) > matrix.shape[1] else matrix)[: CORNER[0], : CORNER[1]]
+    return corner.clone() if placement(param) else corner  # a view would keep the whole alive
+
+
+def structure(matrices: Tensor) -> Tensor:
+    """How far each of a stack of wide matrices is from independent draws, in standard deviations.
 
     Training correlates the rows, and makes some rows and some columns larger than others.
     """
-    rows, columns = matrix.shape
-    centred = matrix - matrix.mean()
-    gram, squares = centred @ centred.T, centred.square()
-    squares = squares / squares.mean()
-    spread = gram.square().sum() / gram.trace().square() * rows * columns / (rows + columns + 1)
+    (rows, columns), each = matrices.shape[1:], (1, 2)
+    centred = matrices - matrices.mean(each, keepdim=True)
+    centred /= centred.square().mean(each, keepdim=True).sqrt()
+    gram, squares = centred @ centred.mT, centred.square()
+    trace = gram.diagonal(0, *each).sum(1)
+    spread = gram.square().sum(each) / trace.square() * rows * columns / (rows + columns + 1)
+    variance = (squares - 1).square_().sum(each) / (rows * columns - 1)
     scores = [
         (spread - 1) * math.sqrt(rows * columns),
-        (squares.mean(1).var() * columns / squares.var() - 1) * math.sqrt(rows / 2),
-        (squares.mean(0).var() * rows / squares.var() - 1) * math.sqrt(columns / 2),
+        (squares.mean(2).var(1) * columns / variance - 1) * math.sqrt(rows / 2),
+        (squares.mean(1).var(1) * rows / variance - 1) * math.sqrt(columns / 2),
     ]
-    return float(torch.stack(scores).nan_to_num(0.0, 0.0).clamp_min(0).sum())
+    return torch.stack(scores).nan_to_num(0.0, 0.0).clamp_min(0).sum(0)
 
 
 def sort(everyone: list[Facts], pretrained: bool | None) -> dict[Facts, int]:
