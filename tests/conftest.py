@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from harness import CLASS_KINDS, DRIFT_KINDS, KINDS, sampling
@@ -6,6 +8,20 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the frameworks have imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
+@pytest.fixture
+def torchs_iteration(monkeypatch):
+    """Muon's own five iterations in place of our four, so that all the rest can be compared."""
+    monkeypatch.setattr("adlr.directions.orthogonal.QUINTICS", ((3.4445, -4.775, 2.0315),) * 5)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import sys
 import pytest
 import ranks
 import torch
-from harness import KINDS, backward, flat, train
+from harness import DRIFT_KINDS, KINDS, backward, flat, train
 
 import adlr
 
@@ -87,9 +87,13 @@ def test_fsdp1_without_its_group_is_refused(seen, scenario, kind):
 
 
 @pytest.mark.parametrize(("scenario", "count"), [("ddp", 0), ("fsdp2", 1), ("zero", 1)])
-def test_one_small_collective_at_most(seen, scenario, count, kind):
+def test_one_small_collective_at_most_but_for_the_sample(seen, scenario, count, kind):
     count += (scenario, kind) == ("fsdp2", "caffe")  # its shards must first agree on their ranges
-    for sizes in seen(scenario, kind)[0]["collectives"]:
+    for step, sizes in enumerate(seen(scenario, kind)[0]["collectives"], 1):
+        measured = step % (1 + step // 25) < (2 if kind == "wrapped" else 1)
+        if scenario == "fsdp2" and kind in DRIFT_KINDS and measured:  # the sample comes first
+            assert sum(sizes[:-1]) == 2 * len(flat(ranks.model()))
+            sizes = sizes[-1:]
         assert len(sizes) == count
         assert sum(sizes) < 200
 

@@ -1,6 +1,9 @@
 """Missing, zero and non-finite gradients, closures, and what `step` leaves alone."""
 
+import pickle
+import weakref
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +21,8 @@ from harness import (
 )
 
 import adlr
+from adlr.tensors.buckets import Bucket
+from adlr.tensors.reductions import squared_gradient
 
 
 @pytest.mark.usefixtures("arithmetic")
@@ -44,6 +49,15 @@ def test_a_non_finite_gradient_is_caught_outside_the_sample(drift_kind, sampled)
         optimizer.step()
     assert flat(model).equal(before)
     assert adlr.diagnostics(optimizer)["skipped"] == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_norm_of_a_crowd_of_small_gradients(dtype):
+    torch.manual_seed(0)
+    shapes = [(8, 700)] * 150 + [(700, 8)] * 70 + [()] * 70 + [(0, 3)] * 70 + [(5, 5)]
+    grads = [(300 * torch.randn(shape)).to(dtype) for shape in shapes]
+    squared = squared_gradient(Bucket({}, 0, 0, grads, grads, [], sparse=False))
+    assert squared.item() == pytest.approx(flat(grads).double().square().sum().item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("when", [0, 7])
@@ -117,7 +131,7 @@ def test_the_reported_rate_is_the_applied_one(class_kind):
         torch.testing.assert_close(before - bias.detach(), rate * unit, rtol=1e-5, atol=1e-14)
 
 
-@pytest.mark.usefixtures("arithmetic")
+@pytest.mark.parametrize("how", ["at once", "late"])  # test_compile.py has a recorded step's error
 @pytest.mark.parametrize(
     ("given", "name"),
     [
@@ -126,7 +140,8 @@ def test_the_reported_rate_is_the_applied_one(class_kind):
         (lambda model: model.parameters(), r"parameter 2 of group 0 \(shape \(9, 15\)\)"),
     ],
 )
-def test_gradients_that_stay_non_finite_raise_and_lose_nothing(kind, given, name):
+def test_gradients_that_stay_non_finite_raise_and_lose_nothing(kind, given, name, how, compute):
+    compute(how)
     model = network()
     optimizer = KINDS[kind](given(model))
     train(model, optimizer, 3)
@@ -137,6 +152,45 @@ def test_gradients_that_stay_non_finite_raise_and_lose_nothing(kind, given, name
     assert flat(model).equal(before)
     train(model, optimizer, [3])
     assert not flat(model).equal(before)
+
+
+@pytest.mark.parametrize("inner", [torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)])
+@pytest.mark.parametrize("when", [0, 7])
+def test_a_fused_optimizer_is_told_to_skip_on_the_device(inner, when, compute):
+    def run(spoilt):
+        model = network()
+        optimizer = adlr.Adaptive(inner(model.parameters(), fused=True))
+        for step in range(12):
+            if step == spoilt:
+                backward(model, step, torch.nan)
+                optimizer.step()
+            backward(model, step)
+            optimizer.step()
+        return flat(model), adlr.diagnostics(optimizer)["skipped"]
+
+    clean, _ = run(None)
+    compute("late")
+    torch.testing.assert_close(run(when), (clean, 1))
+
+
+@pytest.mark.parametrize("copy", [deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])
+def test_a_copy_does_not_miss_sums_that_are_on_their_way(class_kind, copy, compute):
+    compute("late")
+    model, optimizer = trained(class_kind, 5)
+    backward(model, 5)
+    optimizer.step()
+    twin, other = copy((model, optimizer))
+    assert train(twin, other, range(6, 9)) == train(model, optimizer, range(6, 9))
+
+
+def test_an_optimizer_holds_no_gradient_and_is_freed_at_once(class_kind, arithmetic):
+    model, optimizer = trained(class_kind, 3)
+    optimizer.step()
+    held = [weakref.ref(model[0].weight.grad), weakref.ref(optimizer)]
+    optimizer.zero_grad()
+    assert held[0]() is None
+    del optimizer
+    assert held[1]() is None
 
 
 def test_skips_with_good_steps_between_them_raise_nothing(kind):

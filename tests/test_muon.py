@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import adlr
+from adlr.directions.orthogonal import orthogonalise
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -86,7 +87,7 @@ def test_finding_none_is_never_silent(params):
         adlr.AdLRMuon(params)
 
 
-def test_the_move_is_that_of_torchs_muon():
+def test_the_move_is_that_of_torchs_muon(torchs_iteration):
     torch.manual_seed(0)
     ours = [torch.randn(shape) for shape in [(96, 64), (64, 96), (64, 96)]]
     start, theirs = [w.clone() for w in ours], [w.clone() for w in ours]
@@ -103,6 +104,30 @@ def test_the_move_is_that_of_torchs_muon():
         assert (a - b).norm() < 0.03 * (b - origin).norm()
 
 
+def with_singular_values(values, shape):
+    torch.manual_seed(0)
+    left, right = (torch.linalg.qr(torch.randn(side, len(values))).Q for side in shape)
+    return left * values @ right.T
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(64, 64), (64, 256), (256, 64)], ids=str)
+@pytest.mark.parametrize("decades", [0, 1, 2])
+def test_singular_values_come_near_one(decades, shape, dtype):
+    matrix = with_singular_values(torch.logspace(0, -decades, 64), shape)
+    values = torch.linalg.svdvals(orthogonalise(matrix[None].to(dtype)).float())
+    assert 0.5 < values.min() < values.max() < 1.3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rank", [1, 2, 5, 30])
+def test_rounding_does_not_make_a_matrix_of_low_rank_explode(rank, dtype):
+    torch.manual_seed(0)
+    rows = torch.randn(8, 96, rank) * torch.randn(8, 96, 1).exp()
+    matrices = (rows @ torch.randn(8, rank, 384)).to(dtype)
+    assert torch.linalg.svdvals(orthogonalise(matrices).float()).max() < 1.4
+
+
 @pytest.mark.parametrize("scale", [1e-14, 1e-20, 1e-25, 1e-29, 1e-35])
 def test_a_vanishing_gradient_moves_a_matrix_no_further_than_a_large_one(scale):
     torch.manual_seed(0)
@@ -115,7 +140,7 @@ def test_a_vanishing_gradient_moves_a_matrix_no_further_than_a_large_one(scale):
 @pytest.mark.parametrize(
     "given", [lambda model: model, nn.Module.parameters], ids=["module", "bare"]
 )
-def test_each_of_a_stack_of_experts_moves_as_under_torchs_muon(given):
+def test_each_of_a_stack_of_experts_moves_as_under_torchs_muon(given, torchs_iteration):
     torch.manual_seed(0)
     model = nn.ParameterDict({"experts": torch.zeros(8, 32, 16), "out": torch.zeros(2, 16)})
     model["experts"].grad = torch.randn(8, 32, 16) * torch.logspace(0, -1, 16)

@@ -16,9 +16,10 @@ def arrays(tensors):
     return [tensor.detach().numpy().copy() for tensor in tensors]
 
 
-def follow(model, optimizer, twin, steps=STEPS, sign=lambda step: 1, scheduler=None):
+def follow(model, optimizer, twin, steps=STEPS, sign=lambda step: 1, scheduler=None, dead_from=999):
     for step in range(steps):
         backward(model, step, sign(step))
+        model[2].weight.grad[:4] *= step < dead_from
         twin.step(arrays(weight.grad for weight in model.parameters()))
         optimizer.step()
         np.testing.assert_allclose(flat(model), rules.joined(twin.weights), rtol=1e-8, atol=1e-10)
@@ -102,7 +103,9 @@ def test_drift(drift_class_kind, weight_decay, total_steps):
 def test_drift_on_a_sample(drift_class_kind, sampled):
     model = network(dtype=torch.float64, width=40)
     twin = drift_twin(drift_class_kind, model, 0.0, 500, stride=len(flat(model)) // 50)
-    follow(model, KINDS[drift_class_kind](model.parameters(), total_steps=500), twin, 500)
+    follow(
+        model, KINDS[drift_class_kind](model.parameters(), total_steps=500), twin, 500, dead_from=90
+    )
 
 
 SCHEDULES = {

@@ -41,6 +41,23 @@ def test_a_random_walk_and_steady_travel(kind):
     assert settled_signal(kind, torch.ones_like) > 5
 
 
+@pytest.mark.parametrize("kind", ["adamw", "muon", "wrapped"])
+def test_units_that_die_lower_a_rate_that_the_signal_would_raise(kind):
+    def last_rate(dead_from):
+        torch.manual_seed(0)
+        weight = 0.1 * torch.randn(32, 32)
+        optimizer = KINDS[kind]([weight])
+        for step in range(600):
+            weight.grad = torch.randn(32, 32)
+            weight.grad[16:] *= step < dead_from
+            optimizer.step()
+        return adlr.current_lr(optimizer)
+
+    never = last_rate(dead_from=600)
+    assert last_rate(dead_from=100) < 0.5 * never
+    assert last_rate(dead_from=0) > 0.7 * never  # as with the unused rows of an embedding
+
+
 def test_the_rate_still_reacts_after_100_000_steps():
     torch.manual_seed(0)
     weight = torch.randn(50)

@@ -70,7 +70,7 @@ def test_the_loss_falls_and_the_state_round_trips(ours, settings):
 
 
 @pytest.mark.parametrize(("ours", "settings"), SETTINGS)
-def test_a_pinned_rate_gives_torchs_own_steps(ours, settings):
+def test_a_pinned_rate_gives_torchs_own_steps(ours, settings, torchs_iteration):
     theirs = INFOS[ours].optim_cls
     ours_weight, their_weight = start(), start()
     extra = {"adjust_lr_fn": "match_rms_adamw"} if ours is adlr.AdLRMuon else {}

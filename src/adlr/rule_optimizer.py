@@ -144,8 +144,8 @@ class RuleOptimizer(Optimizer):
             return True
 
         for part, measurement in measurements:
-            moving = valid & (verdict.sums[part][0] > 0) & attempt.due
-            measurement.remember(verdict.paced[part], moving)
+            moving = valid if len(verdict.sums) == 1 else valid & (verdict.sums[part][0] > 0)
+            measurement.remember(verdict.paced[part], moving & attempt.due)
         rates = {k: attempt.run.applied(rule.rate(v, clock)) for k, v in verdict.paced.items()}
         direction.apply([(m.bucket, rates[m.part] * m.share) for m in assignments], valid)
         for item in assignments if shared["average"] else []:

@@ -62,6 +62,7 @@ class Drift:
         f, length = self.schedule()
         age, warm_up = min(self.t, 2000), 2.5 * np.sqrt(min(length, 2000))
         rms = np.sqrt(np.mean(np.concatenate([g.ravel() for g in grads]) ** 2))
+        live = np.mean([np.mean(self.sample([g]) != 0) for g in grads])
         if self.sgd:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
         growth, damping = (1, 1) if self.trained else (1 + age / 2000, max(1, self.coherence))
@@ -70,7 +71,7 @@ class Drift:
         self.rate = f * min(self.warmed, self.peak) * self.x * self.size
         if self.t % min(17, 1 + self.t // 25) == 0:
             gain = 2 / (age + warm_up) * f * self.peak
-            self.adapt(self.sample(self.weights), self.sample(grads), age, gain)
+            self.adapt(self.sample(self.weights), self.sample(grads), live, age, gain)
         self.path += self.rate
         if self.sgd:
             rms += self.decay * self.size
@@ -82,11 +83,12 @@ class Drift:
         ):
             w -= share * self.rate * (direction.step(g) + (0 if self.sgd else self.decay * w))
 
-    def adapt(self, w, g, age, gain):
+    def adapt(self, w, g, live, age, gain):
         k, self.last = self.t - self.last, self.t
         self.highest = max(self.highest, self.x)
         if self.t == 1:
             self.anchor, self.agreement, self.jitter = w, 0, 0
+            self.alive = self.most_alive = live
         else:
             a, moved = 3 * k / (age + 3 * k), w - self.w
             self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
@@ -96,6 +98,9 @@ class Drift:
             speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
             self.coherence += a * (speed / self.noise(k) - self.coherence)
             signal = self.agreement / self.jitter if self.jitter > 0 else np.sign(self.agreement)
-            self.x *= np.exp(k * gain * np.clip(signal + (0 if self.trained else 0.45), -1, 1))
+            self.alive += a * (live - self.alive)
+            self.most_alive = max(self.most_alive, self.alive)
+            target = 4 * (1 - self.alive / self.most_alive) - (0 if self.trained else 0.45)
+            self.x *= np.exp(k * gain * np.clip(signal - target, -1, 1))
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from adlr.tensors.buckets import GPU_CHUNK, Bucket, wide
+from adlr.tensors.buckets import CHUNK, GPU_CHUNK, Bucket, wide
 
-MANY = 256  # tensors on a GPU, from which a norm for each costs the host more than joining them
+MANY = 64  # tensors of one shape, from which a norm for each costs more than joining them
+SMALL = 2**16  # elements in one of those, at most
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
@@ -23,22 +24,33 @@ def entries(tensor: Tensor) -> Tensor:
 
 def squared_gradient(bucket: Bucket) -> Tensor:
     """The squared norm, as one element. It is not finite if any gradient is not."""
-    grads = bucket.local(bucket.grads)
+    grads, dtype = bucket.local(bucket.grads), wide(bucket.grads[0].dtype)
     if bucket.sparse:
         grads = [entries(grad) for grad in grads]
-    elif len(grads) >= MANY and not grads[0].is_cpu:
-        grads = _small_ones_joined(grads)
-    dtype = torch.float32 if grads[0].dtype == torch.float16 else None  # float16 would overflow
-    norms = torch.stack(torch._foreach_norm(grads, 2, dtype)).to(wide(grads[0].dtype))
-    return (norms @ norms)[None]
+    crowds: list[list[Tensor]] = []
+    if len(grads) > 3 * MANY and not bucket.sparse:
+        grads, crowds = _crowds_apart(grads)
+    widened = dtype if bucket.grads[0].dtype == torch.float16 else None  # float16 would overflow
+    squares = [_square(torch.stack(torch._foreach_norm(grads, 2, widened)), dtype)] if grads else []
+    squares += [_square(torch.cat(crowd).flatten(), dtype) for crowd in crowds]
+    return squares[0][None] if len(squares) == 1 else torch.stack(squares).sum(0, keepdim=True)
 
 
-def _small_ones_joined(tensors: list[Tensor]) -> list[Tensor]:
+def _square(vector: Tensor, dtype: torch.dtype) -> Tensor:
+    vector = vector.to(dtype)
+    return vector @ vector
+
+
+def _crowds_apart(tensors: list[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
+    """The rest, and lists of small tensors of one shape, as a model's many adapters are."""
     by_shape: dict[torch.Size, list[Tensor]] = {}
     for tensor in tensors:
         by_shape.setdefault(tensor.shape, []).append(tensor)
-    joined = []
+    rest, crowds, limit = [], [], CHUNK if tensors[0].is_cpu else GPU_CHUNK // 8
     for shape, alike in by_shape.items():
-        small = shape and 1 < len(alike) <= GPU_CHUNK // max(MANY, 8 * shape.numel())
-        joined += [torch.cat(alike)] if small else alike
-    return joined
+        if len(alike) >= MANY and shape and 0 < shape.numel() <= SMALL:
+            count = limit // shape.numel()
+            crowds += [alike[start : start + count] for start in range(0, len(alike), count)]
+        else:
+            rest += alike
+    return rest, crowds

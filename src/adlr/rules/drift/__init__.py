@@ -18,6 +18,7 @@ from adlr.rules.drift.sample import SAMPLE, Sample, new_past
 from adlr.rules.drift.steering import DriftState
 from adlr.schedule import Clock
 from adlr.tensors.buckets import Bucket, Buffers
+from adlr.tensors.kernels import scale
 from adlr.tensors.matrices import is_vocabulary
 from adlr.tensors.scalars import Flag, Scalar, minimum
 from adlr.tensors.shards import from_every_rank, is_flat_shard
@@ -40,7 +41,7 @@ class Drift:
     name: ClassVar[str] = "drift"
     parts: ClassVar[tuple[str, ...]] = survey.PARTS
     State: ClassVar[Any] = DriftState
-    sums: ClassVar[int] = 6
+    sums: ClassVar[int] = 8
     holds_next_rate: ClassVar[bool] = False
     starts_at_lr: ClassVar[bool] = False
     buffer_names: ClassVar[tuple[str, ...]] = (SAMPLE,)
@@ -125,15 +126,18 @@ def _measure(bucket: Bucket, share: Scalar, direction: Direction) -> Measurement
     sample = Sample(bucket)
     w, g, past = sample.weights, sample.gradients, sample.past
     behind, moved, turned = past.anchor - w, w - past.weights, g - past.gradients
+    live = g.sign().abs_()
     if l2 := direction.l2(bucket.group):
         g, turned = g.add(w, alpha=l2), turned.add_(moved, alpha=l2)
-    counts = says = past.multiplicity.clamp(min=0)
+    counts = past.multiplicity.clamp(min=0)
+    all_behind, all_moved, count = counts * behind, counts * moved, counts.sum()
+    scale([count], share**2)  # the distances hold the share already
+    squares, gauged = all_moved @ moved, count
     if not direction.step_size_is_known:  # dead units would make the steps look short
-        says = counts * (g != 0) * (VOCABULARY_SAY if is_vocabulary(bucket.params[0]) else 1.0)
-    sums = [counts @ (a * b) for a, b in ((g, behind), (turned, moved), (behind, behind))]
-    sums.append(says @ (moved * moved))
-    # The distances hold the share already.
-    sums += [(weights.sum() * share**2).to(w.dtype) for weights in (says, counts)]
+        says = live * (VOCABULARY_SAY if is_vocabulary(bucket.params[0]) else 1.0)
+        squares, gauged = all_moved @ (says * moved), says @ counts * share**2
+    sums = [all_behind @ g, all_moved @ turned, all_behind @ behind, squares, gauged, count]
+    sums += [past.fraction @ live, past.fraction.sum()]
 
     def remember(state: DriftState, valid: Flag) -> None:
         sample.remember(steering.pull(state), valid)

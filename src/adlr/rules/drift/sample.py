@@ -11,12 +11,12 @@ from torch import Tensor
 
 from adlr.tensors import shards
 from adlr.tensors.buckets import Bucket, wide
-from adlr.tensors.kernels import opaque
+from adlr.tensors.kernels import either, opaque
 from adlr.tensors.rounding import ROUNDING_ERROR, is_compensated
-from adlr.tensors.scalars import Flag, Scalar, lerp
+from adlr.tensors.scalars import Flag, Scalar
 
 SAMPLE = "sample"  # the key of a parameter's `Past`, stacked
-SMALLEST, SHARE, LARGEST = 2**15, 64, 2**17  # between these sizes, one weight in 64 is sampled
+SMALLEST, SHARE, LARGEST = 25_000, 64, 100_000  # between these sizes, one weight in 64 is sampled
 FEWEST = 64  # of one tensor, so that biases and norms have their say
 
 
@@ -27,6 +27,7 @@ class Past(NamedTuple):
     weights: Tensor  # at the last measurement,
     gradients: Tensor  # likewise
     multiplicity: Tensor  # how many weights each stands for; negative until it is first measured
+    fraction: Tensor  # which each is of its tensor's sample
 
 
 def new_past(param: Tensor, weights: int) -> Tensor:
@@ -34,7 +35,7 @@ def new_past(param: Tensor, weights: int) -> Tensor:
     size, wanted = param.numel(), min(max(SMALLEST, weights // SHARE), LARGEST)
     length = -(-size // _coprime(min(weights // wanted, size // FEWEST), size))
     past = torch.zeros(len(Past._fields), length, dtype=wide(param.dtype), device=param.device)
-    Past(*past).multiplicity.fill_(-size / max(1, length))
+    past[-2], past[-1] = -size / max(1, length), 1 / max(1, length)
     return past
 
 
@@ -61,13 +62,12 @@ class Sample:
         """Makes this the last measurement, and pulls the anchor toward it."""
         if valid is False:
             return
-        past, weights = self.past, self.weights
-        anchor = torch.as_tensor(lerp(past.anchor, weights, pull))
-        anchor = torch.where(past.multiplicity > 0, anchor, weights)
-        new = torch.stack(Past(anchor, weights, self.gradients, past.multiplicity.abs()))
-        if isinstance(valid, Tensor):
-            new = torch.where(valid.to(new.device), new, self._joined)
-        _split_into(self._buffers, new, self._lengths)
+        past, weights, changing = self.past, self.weights, self._joined[:-1]
+        share = pull.to(weights) if isinstance(pull, Tensor) else pull
+        anchor = torch.where(past.multiplicity > 0, past.anchor.lerp(weights, share), weights)
+        new = torch.stack([anchor, weights, self.gradients, past.multiplicity.abs()])
+        changing.copy_(*either(valid, [new], [changing]))
+        _split_into(self._buffers, self._joined, self._lengths)
 
     def _take(self, tensors: list[Tensor]) -> Tensor:
         every = shards.own_among_every if shards.placement(tensors[0]) else _every

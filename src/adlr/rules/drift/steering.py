@@ -1,6 +1,6 @@
 """The rate of one part of the weights: a ceiling keeps it safe, and the signal tunes it below.
 
-A relative rate is a step over the size of the weights. These twelve numbers are all that is tuned.
+A relative rate is a step over the size of the weights. These 13 numbers are all that is tuned.
 """
 
 import math
@@ -31,6 +31,7 @@ TOP = 0.4  # however narrow the network: policies fall apart above it
 START = 0.05  # a relative rate that suits most narrow networks
 FLOOR = 0.5  # of the highest rate so far: weights that turn back disagree at any rate
 SLACK = 0.45  # the disagreement to put up with, since the best rates do cause some jitter
+DYING = 4.0  # takes the slack away once about a tenth of the weights have lost their gradient
 GAIN = 2.0  # a steady signal moves the rate as a power of the age, and this is the highest
 WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its most coherent
 HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
@@ -54,6 +55,7 @@ class DriftState(NamedTuple):
     size: Scalar = 0.0
     reach: Scalar = 0.0  # the relative ceiling that width and depth allow
     sgd_reach: Scalar = 0.0  # and a further bound on it for SGD
+    slack: Scalar = 0.0
     fresh: Scalar = 0.0  # 1 or 0
     damped: Scalar = 0.0  # 1 or 0
     blank: Scalar = 0.0  # 1 or 0
@@ -71,6 +73,8 @@ class DriftState(NamedTuple):
     agreement: Scalar = 0.0
     jitter: Scalar = 0.0
     coherence: Scalar = 0.0  # the distance moved, over that which noise would give
+    alive: Scalar = 0.0  # the share of a tensor's weights that have a gradient,
+    most_alive: Scalar = 0.0  # and the most that it has been
     usual_gradient: Scalar = 0.0  # root mean squares, for SGD alone
     recent_gradient: Scalar = 0.0
     # For an optimizer whose step size is not known.
@@ -95,6 +99,7 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
     sgd_reach = FLOOR**2 * reach if part == ADAPTERS else SGD_LENGTH / sqrt(max(1, extent.weights))
     return DriftState(
         target=0.0 if gentle else -SLACK,
+        slack=0.0 if gentle else SLACK,
         relative_rate=start,
         relative_ceiling=min(reach, TOP),
         weights=float(extent.weights),
@@ -115,7 +120,7 @@ def pull(state: DriftState) -> Scalar:
 
 
 def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
-    along, bend, away, moved, gauged, count = sums
+    along, bend, away, moved, gauged, count, live, tensors = sums
     first, age = state.measured_at == 0, minimum(state.age, HORIZON)
     steps, weight = maximum(1.0, state.age - state.measured_at), pull(state)
 
@@ -131,12 +136,17 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         state = _gauge(state, distance / speed_of_noise, steps, weight, seen, run)
 
     gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * run.clock.warm_up
-    error = where(first, 0.0, clamp(-1.0, signal - state.target, 1.0))
+    alive = lerp(state.alive, ratio(live, tensors), weight)
+    most_alive = maximum(state.most_alive, alive)
+    # Units that a high rate has killed cause no jitter, so the signal alone would raise it further.
+    target = DYING * ratio(most_alive - alive, most_alive) - state.slack
+    error = where(first, 0.0, clamp(-1.0, signal - target, 1.0))
     floor = maximum(state.relative_floor, FLOOR * state.relative_rate)
     # Weights that began at nothing show their size only by how far they travel.
     travelled = where((state.blank > 0) & (agreement > 0), sqrt(ratio(away, count)), 0.0)
     return state._replace(
         signal=signal,
+        target=target,
         relative_rate=maximum(state.relative_rate * exp(steps * gain * error), floor),
         relative_floor=floor,
         size=maximum(state.size, travelled),
@@ -144,6 +154,8 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         path=0.0,
         agreement=agreement,
         jitter=jitter,
+        alive=alive,
+        most_alive=most_alive,
         coherence=lerp(state.coherence, speed / speed_of_noise, weight),
     )
 
@@ -185,15 +197,19 @@ def _gauge(
     usual_path = lerp(state.usual_path, state.path, weight)
     usual, newest = ratio(usual_distance, usual_path), ratio(distance, state.path)
     # Steps that are too long cancel, so only a single one shows their length.
-    plausible = minimum(newest, state.step_size / FLOOR)
+    plausible = minimum(newest, maximum(state.stride, state.step_size) / FLOOR)
     single = lerp(state.stride, plausible, where(seen & (steps == 1), FLOOR, 0.0))
-    longest = maximum(state.longest_stride, where(state.age <= _warm_up(run), 0.0, usual))
+    warming = state.age <= _warm_up(run)
+    longest = maximum(state.longest_stride, where(warming, 0.0, usual))
     # It rises at once. It falls by steps, since some optimizers hardly move at first, and only
     # so far, or else dead units and vanishing gradients would raise the rate without end.
     middling = _middling(run)
     least = maximum(single, FLOOR * longest) / middling
-    newest = where(steps == 1, newest / middling, newest)
-    step_size = maximum(maximum(usual, newest), maximum(least, state.step_size * FLOOR**steps))
+    # Later on, one odd step would set the rate for many.
+    newest = where(steps == 1, where(warming, newest / middling, 0.0), newest)
+    # Lower rates give shorter strides, which must not undo a decay.
+    fall = where((_decay(state, run) < FLOOR) & (state.age > _warm_up(run)), 1.0, FLOOR**steps)
+    step_size = maximum(maximum(usual, newest), maximum(least, state.step_size * fall))
     return state._replace(
         step_size=where(seen, step_size, state.step_size),
         stride=single,
