@@ -8,6 +8,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 import adlr
+from adlr.tensors.buckets import Bucket
+from adlr.tensors.reductions import squared_gradient
 from adlr.tensors.shards import whole
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -71,6 +73,15 @@ def test_a_captured_step_adapts_and_skips(class_kind):
         graph.replay()
     assert adlr.diagnostics(optimizer)["skipped"] == 1
     assert_matches_the_cpu(model, class_kind, 60)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_norm_of_a_crowd_of_small_gradients(dtype):
+    torch.manual_seed(0)
+    shapes = [(8, 700)] * 150 + [(700, 8)] * 70 + [()] * 70 + [(0, 3)] * 70 + [(5, 5)]
+    grads = [(300 * torch.randn(shape)).to("cuda", dtype) for shape in shapes]
+    squared = squared_gradient(Bucket({}, 0, 0, grads, grads, [], sparse=False))
+    assert squared.item() == pytest.approx(flat(grads).double().square().sum().item(), rel=1e-4)
 
 
 def test_a_compiled_step():

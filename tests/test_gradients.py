@@ -21,8 +21,6 @@ from harness import (
 )
 
 import adlr
-from adlr.tensors.buckets import Bucket
-from adlr.tensors.reductions import squared_gradient
 
 
 @pytest.mark.usefixtures("arithmetic")
@@ -49,15 +47,6 @@ def test_a_non_finite_gradient_is_caught_outside_the_sample(drift_kind, sampled)
         optimizer.step()
     assert flat(model).equal(before)
     assert adlr.diagnostics(optimizer)["skipped"] == 3
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_the_norm_of_a_crowd_of_small_gradients(dtype):
-    torch.manual_seed(0)
-    shapes = [(8, 700)] * 150 + [(700, 8)] * 70 + [()] * 70 + [(0, 3)] * 70 + [(5, 5)]
-    grads = [(300 * torch.randn(shape)).to(dtype) for shape in shapes]
-    squared = squared_gradient(Bucket({}, 0, 0, grads, grads, [], sparse=False))
-    assert squared.item() == pytest.approx(flat(grads).double().square().sum().item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("when", [0, 7])

@@ -2,7 +2,7 @@
 
 from typing import Any, Unpack
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, StateDict
 
 from adlr.optimizers import AdLRAdamW, AdLRMuon
@@ -76,7 +76,7 @@ def _suits_muon(model: nn.Module, pretrained: bool | None) -> bool:
     # Frozen matrices count, since they may be the trained body. Quantised ones always are.
     if any(weight.is_meta or not weight.is_floating_point() for weight in hidden):
         return False
-    matrices = dict.fromkeys(weight for weight in model.parameters() if weight in hidden)
+    matrices: dict[Tensor, None] = {w: None for w in model.parameters() if w in hidden}
     everyone = dict(zip(matrices, examine(matrices), strict=True))
     training = [facts for weight, facts in everyone.items() if weight.requires_grad]
     return all(_mostly_fresh(some, pretrained) for some in (list(everyone.values()), training))

@@ -19,7 +19,7 @@ from adlr.state.shared import SharedState, active_parts, load, move, run_of, sto
 from adlr.tensors import hardware, shards
 from adlr.tensors.buckets import Bucket, Group, device_of
 from adlr.tensors.reductions import squared_gradient
-from adlr.tensors.scalars import Flag, Scalar, minimum, ratio, read, total, where
+from adlr.tensors.scalars import Flag, Scalar, magnitude, minimum, ratio, read, total, where
 
 
 class Assignment(NamedTuple):
@@ -256,7 +256,7 @@ class RuleOptimizer(Optimizer):
 def _judge(attempt: Attempt, numbers: Sequence[Scalar]) -> Verdict:
     rule, width = attempt.rule, len(numbers) // max(1, len(attempt.states))
     sums = {k: list(numbers[width * i : width * (i + 1)]) for i, k in enumerate(attempt.states)}
-    finite = abs(total(numbers)) < math.inf
+    finite = magnitude(total(numbers)) < math.inf
     valid = finite & (total(numbers[:: width or 1]) > 0)
     paced = {k: rule.pace(v, sums[k][0], attempt.run) for k, v in attempt.states.items()}
     return Verdict(finite, valid, sums, paced)

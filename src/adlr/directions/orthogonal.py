@@ -18,7 +18,8 @@ OBLONG = 1.5  # the aspect above which it takes fewer products to iterate on the
 def orthogonalise(matrices: Tensor) -> Tensor:
     """For a stack of matrices."""
     (rows, columns), alone = matrices.shape[1:], len(matrices) == 1
-    x, add_product = (matrices[0], torch.addmm) if alone else (matrices, torch.baddbmm)
+    x: Tensor = matrices[0] if alone else matrices
+    add_product = torch.addmm if alone else torch.baddbmm
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(TINY)
     # In 16 bits a Gram matrix gains negative eigenvalues, which explode by the third iteration.
     most = 2 if x.element_size() == 2 else len(QUINTICS)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from adlr.tensors.buckets import CHUNK, GPU_CHUNK, Bucket, wide
+from adlr.tensors.buckets import GPU_CHUNK, Bucket, wide
 
-MANY = 64  # tensors of one shape, from which a norm for each costs more than joining them
+MANY = 64  # tensors of one shape, from which a GPU's host joins them sooner than it takes norms
 SMALL = 2**16  # elements in one of those, at most
 
 
@@ -28,7 +28,7 @@ def squared_gradient(bucket: Bucket) -> Tensor:
     if bucket.sparse:
         grads = [entries(grad) for grad in grads]
     crowds: list[list[Tensor]] = []
-    if len(grads) > 3 * MANY and not bucket.sparse:
+    if len(grads) > 3 * MANY and not (bucket.sparse or grads[0].is_cpu):
         grads, crowds = _crowds_apart(grads)
     widened = dtype if bucket.grads[0].dtype == torch.float16 else None  # float16 would overflow
     squares = [_square(torch.stack(torch._foreach_norm(grads, 2, widened)), dtype)] if grads else []
@@ -46,10 +46,10 @@ def _crowds_apart(tensors: list[Tensor]) -> tuple[list[Tensor], list[list[Tensor
     by_shape: dict[torch.Size, list[Tensor]] = {}
     for tensor in tensors:
         by_shape.setdefault(tensor.shape, []).append(tensor)
-    rest, crowds, limit = [], [], CHUNK if tensors[0].is_cpu else GPU_CHUNK // 8
+    rest, crowds = [], []
     for shape, alike in by_shape.items():
         if len(alike) >= MANY and shape and 0 < shape.numel() <= SMALL:
-            count = limit // shape.numel()
+            count = GPU_CHUNK // 8 // shape.numel()
             crowds += [alike[start : start + count] for start in range(0, len(alike), count)]
         else:
             rest += alike

@@ -52,6 +52,10 @@ def ratio(numerator: Scalar, denominator: Scalar) -> Scalar:
     return where(denominator == 0, 0.0, numerator / where(denominator == 0, 1.0, denominator))
 
 
+def magnitude(x: Scalar) -> Scalar:
+    return x.abs() if isinstance(x, Tensor) else abs(x)
+
+
 def exp(x: Scalar) -> Scalar:
     return x.exp() if isinstance(x, Tensor) else math.exp(x)
 

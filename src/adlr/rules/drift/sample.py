@@ -66,7 +66,7 @@ class Sample:
         share = pull.to(weights) if isinstance(pull, Tensor) else pull
         anchor = torch.where(past.multiplicity > 0, past.anchor.lerp(weights, share), weights)
         new = torch.stack([anchor, weights, self.gradients, past.multiplicity.abs()])
-        changing.copy_(*either(valid, [new], [changing]))
+        changing.copy_(either(valid, [new], [changing])[0])
         _split_into(self._buffers, self._joined, self._lengths)
 
     def _take(self, tensors: list[Tensor]) -> Tensor:

@@ -208,7 +208,8 @@ def _gauge(
     # Later on, one odd step would set the rate for many.
     newest = where(steps == 1, where(warming, newest / middling, 0.0), newest)
     # Lower rates give shorter strides, which must not undo a decay.
-    fall = where((_decay(state, run) < FLOOR) & (state.age > _warm_up(run)), 1.0, FLOOR**steps)
+    decay = where(warming, 1.0, _decay(state, run))
+    fall = FLOOR ** where(decay < FLOOR, weight * decay, steps)
     step_size = maximum(maximum(usual, newest), maximum(least, state.step_size * fall))
     return state._replace(
         step_size=where(seen, step_size, state.step_size),
