@@ -173,7 +173,8 @@ def _bounded(state: DriftState, run: Run) -> tuple[Scalar, Scalar]:
         coherence = where(state.measured_at == 0, 1 / _speed_of_noise(1.0, run), state.coherence)
         damping = maximum(1.0, state.damped * coherence)
     else:
-        damping = where(state.fresh > 0, 1 / run.memory, 1.0)  # the step size holds the coherence
+        # The step size holds the coherence, and no allowance may lift a fresh ceiling.
+        damping = where(state.fresh > 0, _allowance(state, run), 1.0)
     leeway = (1 + state.fresh * minimum(state.age + 1, HORIZON) / HORIZON) / damping
     if run.step_size is None:
         # Steps that are too short point one way too, so damping a fresh body's would hold it down.
@@ -226,6 +227,11 @@ def _middling(run: Run) -> float:
     return math.sqrt(math.sqrt((1 + run.momentum) / (1 - run.momentum)))
 
 
+def _allowance(state: DriftState, run: Run) -> Scalar:
+    """A measured step size holds a coherence, and the constants were found for Adam's own."""
+    return sqrt(_middling(run)) / where(state.fresh > 0, run.memory, 1.0)
+
+
 def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     age, warmed = state.age + 1, minimum(run.clock.warm_up, state.warmed + 1 / _warm_up(run))
     step_size, handed_over = state.step_size, state.handed_over
@@ -242,9 +248,7 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     elif not run.step_size_is_known:
         guess = UNKNOWN_STEP_SIZE * maximum(1.0, sqrt(ratio(squared_gradient, state.weights)))
         step_size = where(step_size > 0, step_size, guess)
-        # The reach of trained weights was found for Adam's steps, which are coherent there.
-        allowance = where(state.fresh > 0, 1 / run.memory, sqrt(_middling(run)))
-        unit, handed_over = allowance * size / step_size, 0.0
+        unit, handed_over = _allowance(state, run) * size / step_size, 0.0
     inherited = ratio(handed_over, unit * warmed)
     wanted, ceiling = _bounded(state, run)
     relative = where(inherited > 0, inherited, minimum(wanted, ceiling))
