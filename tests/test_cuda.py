@@ -29,8 +29,9 @@ def assert_matches_the_cpu(model, kind, steps):
 
 
 @pytest.mark.parametrize("average", [False, True])
-def test_a_step_never_waits_for_the_device(class_kind, average, sampled):
-    model, optimizer = on("cuda", class_kind, average=average)
+@pytest.mark.parametrize("capturable", [False, True])
+def test_a_step_never_waits_for_the_device(class_kind, average, capturable, sampled):
+    model, optimizer = on("cuda", class_kind, average=average, capturable=capturable)
     train(model, optimizer, 1)  # the first step examines the weights
     for step in range(1, 60):
         backward(model, step)
@@ -61,7 +62,7 @@ def test_a_fused_optimizer_is_wrapped_without_waiting():
 
 
 def test_a_captured_step_adapts_and_skips(class_kind):
-    model, optimizer = on("cuda", class_kind)
+    model, optimizer = on("cuda", class_kind, capturable=True)
     train(model, optimizer, 3)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -172,6 +172,17 @@ def test_a_copy_does_not_miss_sums_that_are_on_their_way(class_kind, copy, compu
     assert train(twin, other, range(6, 9)) == train(model, optimizer, range(6, 9))
 
 
+def test_only_a_capturable_step_is_captured(class_kind, compute, monkeypatch):
+    trained_eagerly, _ = trained(class_kind, 4)
+    compute("late")
+    (model, optimizer), (_, refused) = (trained(class_kind, 3, capturable=c) for c in (1, 0))
+    monkeypatch.setattr("adlr.state.keeper.is_capturing", lambda: True)
+    train(model, optimizer, [3])
+    with pytest.raises(RuntimeError, match="capturable=True"):
+        refused.step()
+    torch.testing.assert_close(flat(model), flat(trained_eagerly))
+
+
 def test_an_optimizer_holds_no_gradient_and_is_freed_at_once(class_kind, arithmetic):
     model, optimizer = trained(class_kind, 3)
     optimizer.step()

@@ -35,6 +35,7 @@ def _one_part():
 WITHOUT = {
     "signal": _constants(GAIN=0.0),
     "slack": _constants(SLACK=0.0),
+    "dying": _constants(DYING=0.0),
     "floor": _constants(FLOOR=0.0),
     "warm-up": _start(warmed=1.0),
     "top": _constants(TOP=1e9),

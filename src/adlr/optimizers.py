@@ -102,7 +102,8 @@ class AdLRAdamW(RuleOptimizer):
         min_lr, max_lr: bounds on the rate before any decay.
         average: keep an average of the weights, for `adlr.averaged`. It costs a copy of them.
         shard_group: under FSDP1, the process group that the parameters are split over.
-        fused, foreach, capturable: are accepted, and change nothing.
+        capturable: keep the rule's numbers on the GPU, for a CUDA graph. Eager steps cost more.
+        fused, foreach: are accepted, and change nothing.
 
     Example:
         >>> optimizer = adlr.AdLRAdamW(model.parameters(), total_steps=10_000)

@@ -14,7 +14,7 @@ from adlr.tensors.shards import is_flat_shard
 
 DEFAULT_LR = 1e-3
 ENDLESS = (None, -1, math.inf)  # Lightning's lengths for a run with no end
-KERNEL_CHOICES = ("fused", "foreach", "capturable", "differentiable")
+KERNEL_CHOICES = ("fused", "foreach", "differentiable")
 
 
 class Options(TypedDict, total=False):
@@ -23,10 +23,10 @@ class Options(TypedDict, total=False):
     max_lr: float
     average: bool
     shard_group: dist.ProcessGroup | None
-    # torch's, which change no result: the step is always fused, and can be captured.
+    capturable: bool
+    # torch's, which change nothing: the step is always fused.
     fused: bool | None
     foreach: bool | None
-    capturable: bool
     differentiable: bool
 
 
@@ -59,7 +59,7 @@ def require_valid_group(
     if group.get("nesterov") and not group["momentum"]:
         raise ValueError("nesterov needs a momentum above 0")
     common = dict.fromkeys(Options.__annotations__) | {**rule_settings, **options}
-    for key in (group.keys() & common.keys()).difference(KERNEL_CHOICES):
+    for key in (group.keys() & common.keys()).difference(KERNEL_CHOICES, ["capturable"]):
         if group[key] != common[key]:
             raise ValueError(f"{key} holds for all groups: pass it to the constructor")
     require_supported(group["params"], options.get("shard_group"))

@@ -162,20 +162,18 @@ class RuleOptimizer(Optimizer):
         On a GPU a step does not wait for them: a flag there skips it, and the host learns later.
         """
         keeper = self._keeper
-        if keeper.shard_group or not keeper.direction.can_mask:
+        if keeper.shard_group or not keeper.direction.can_mask():
             return True, True
         if torch.compiler.is_compiling():
             return False, False
         if hardware.can_read(device) and not recorded:
             return True, True
-        if recorded or isinstance(shared["numbers"]["clock"], Tensor) or self._has_lr_on_gpu():
+        on_device = isinstance(shared["numbers"]["clock"], Tensor)
+        if recorded or on_device or keeper.options.get("capturable"):
             move(shared, keeper.rule, device)
             starts = shared["host_step"] == 0 and not recorded  # until a step is really taken
             return starts, starts
         return True, shared["host_step"] == shared["admitted"]  # a void step may make bad state
-
-    def _has_lr_on_gpu(self) -> bool:
-        return any(getattr(group["lr"], "is_cuda", False) for group in self.param_groups)
 
     def _measure(
         self, attempt: Attempt, assignments: list[Assignment], unready: bool, device: torch.device

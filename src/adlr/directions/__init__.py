@@ -11,8 +11,11 @@ from adlr.tensors.scalars import Flag, Scalar
 class Direction:
     step_size: float | None = 1.0  # per unit of rate, at most; None if it follows the gradient's
     step_size_is_known = True  # or else the rule must measure it
-    can_mask = True  # whether a step can be made void on the device, with no read by the host
     takes_sparse = False
+
+    def can_mask(self) -> bool:
+        """Whether a step can be made void on the device, with no read by the host."""
+        return True
 
     def buffers(self, param: Tensor, group: Group, old: Buffers) -> Buffers:
         """A parameter's state before its first step, of the same kind as any that it has."""

@@ -15,6 +15,7 @@ from adlr.tensors.shards import is_flat_shard, rank_count, shard_of, share_out, 
 
 RMS = 0.2  # of an update: about AdamW's, so that one rate serves both
 STACK = 2**16  # elements in a stack of equal matrices on the CPU: larger ones are faster one by one
+SHARED_STACK = 2**28  # the same at most where ranks share them out, since each holds them all
 SMALL = 2**12  # elements in a matrix up to which float32 is as fast as bfloat16
 
 
@@ -50,8 +51,8 @@ class Muon(AdamW):
         lr = where(valid, lr, 0.0)
         for alike in bucket.split(lambda param, _: (*param.shape, self._is_stack(param))):
             first = alike.params[0]
-            each = max(first.numel(), STACK if first.is_cpu else GPU_CHUNK // rank_count(first))
-            for chunk in alike.chunks(each * rank_count(first)):
+            one_for_each_rank = min(first.numel() * rank_count(first), SHARED_STACK)
+            for chunk in alike.chunks(max(one_for_each_rank, STACK if first.is_cpu else GPU_CHUNK)):
                 _update_alike(chunk, self._is_stack(first), lr, valid)
 
     def _is_stack(self, param: Tensor) -> bool:
@@ -72,7 +73,7 @@ def _update_alike(bucket: Bucket, stacked: bool, lr: Scalar, valid: Flag) -> Non
     if decay := bucket.group["weight_decay"]:
         rounding.decay(bucket, lr * decay)
     targets, size = rounding.targets(bucket), RMS * max(matrices.shape[1:]) ** 0.5
-    if not updates.is_cpu:  # one launch adds them all only if the dtypes agree
+    if not updates.is_cpu and rank_count(first) == 1:  # one launch adds all if the dtypes agree
         updates = updates.to(targets[0].dtype)
     add_scaled(targets, [shard_of(update, first) for update in updates], lr * -size)
 

@@ -26,13 +26,15 @@ class Wrapped(Direction):
         self.hidden_names: tuple[str, ...] = ()  # adlr's keys in the state
         self.step_size = KNOWN_STEP_SIZES.get(type(inner), 1.0)
         self.step_size_is_known = type(inner) in KNOWN_STEP_SIZES
-        # torch's fused kernels skip a step by `found_inf`, as they do for a `GradScaler`.
-        self.can_mask = self.step_size_is_known and bool(inner.defaults.get("fused"))
         # bitsandbytes would look for a layer's weight at its first step, and find only a stand-in.
         getattr(inner, "check_overrides", lambda: None)()
         for param, state in inner.state.items():
             if _is_narrow(param):
                 state.update(_widened(state, param))
+
+    def can_mask(self) -> bool:
+        """torch's fused kernels skip a step by `found_inf`, as they do for a `GradScaler`."""
+        return self.step_size_is_known and all(group["fused"] for group in self.inner.param_groups)
 
     def l2(self, group: Group) -> float:
         coupled = self.step_size_is_known and not group.get("decoupled_weight_decay")

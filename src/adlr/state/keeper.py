@@ -29,7 +29,7 @@ from adlr.state.shared import (
 )
 from adlr.tensors import shards
 from adlr.tensors.buckets import PART, Buffers, Group, members
-from adlr.tensors.hardware import Delivery
+from adlr.tensors.hardware import Delivery, is_capturing
 from adlr.tensors.matrices import is_matrix
 from adlr.tensors.rounding import ROUNDING_ERROR, new_rounding_error
 
@@ -89,6 +89,10 @@ class Keeper:
             admit_for_real(id(optimizer))
             shared: SharedState = optimizer.param_groups[0][KEY]
             return shared
+        if is_capturing() and not isinstance(self._shared["numbers"]["clock"], Tensor):
+            raise RuntimeError(
+                "to capture this step in a CUDA graph, pass capturable=True and take one step first"
+            )
         shared = self.shared(optimizer.param_groups)
         if self._admission_due or shared["host_step"] == 0:
             self.admit(optimizer)

@@ -17,13 +17,12 @@ from adlr.directions import Direction
 from adlr.rules import Rule, Run
 from adlr.schedule import Clock, run_length
 from adlr.tensors.buckets import Group
-from adlr.tensors.hardware import to_device_unrecorded
 from adlr.tensors.scalars import Flag, read, write
 
 KEY = "adlr"
 FORMAT = 2
 
-# Python numbers by name. Once a step is captured or compiled, one float64 tensor.
+# Python numbers by name. For a step that is capturable or compiled, one float64 tensor.
 type Numbers = dict[str, float] | Tensor
 
 
@@ -119,8 +118,8 @@ def move(shared: SharedState, rule: Rule, device: torch.device) -> None:
     """Puts the numbers into tensors on this device."""
     for name, numbers in shared["numbers"].items():
         if not (isinstance(numbers, Tensor) and numbers.device == device):
-            values = torch.tensor(load(shared, name, rule), dtype=torch.float64, device="cpu")
-            shared["numbers"][name] = to_device_unrecorded(values, device)
+            values = load(shared, name, rule)
+            shared["numbers"][name] = torch.tensor(values, dtype=torch.float64, device=device)
 
 
 def saved_form(shared: SharedState, rule: Rule) -> SharedState:

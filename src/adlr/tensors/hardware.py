@@ -25,9 +25,11 @@ def can_read(device: torch.device) -> bool:
 
 def is_recorded(device: torch.device) -> bool:
     """Whether this step is being compiled or captured, to be replayed without Python."""
-    return torch.compiler.is_compiling() or (
-        device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    )
+    return torch.compiler.is_compiling() or (device.type == "cuda" and is_capturing())
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class Delivery:
@@ -36,23 +38,14 @@ class Delivery:
     def __init__(self, numbers: Tensor, receiver: Callable[[list[float]], None]) -> None:
         self._receiver, self._arrival = receiver, None
         self._copy = torch.empty_like(numbers, device="cpu", pin_memory=numbers.is_cuda)
-        self._copy.fill_(torch.nan).copy_(numbers, non_blocking=True)
+        self._copy.copy_(numbers, non_blocking=True)
         if numbers.is_cuda:
             self._arrival = torch.cuda.current_stream(numbers.device).record_event()
 
     def receive(self) -> None:
-        # A capture may not wait, and torch.cuda.graph has done so before it began.
-        if self._arrival and not torch.cuda.is_current_stream_capturing():
+        if self._arrival:
             self._arrival.synchronize()
         self._receiver(self._copy.tolist())
-
-
-def to_device_unrecorded(values: Tensor, device: torch.device) -> Tensor:
-    """A copy that is made now, and not each time that a graph under capture is replayed."""
-    if not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-        return values.to(device)
-    with torch.cuda.stream(torch.cuda.default_stream(device)):
-        return values.to(device, non_blocking=True)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
