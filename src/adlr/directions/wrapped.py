@@ -135,12 +135,16 @@ class Wrapped(Direction):
 
     @contextmanager
     def _hiding_our_state(self) -> Iterator[None]:
-        """An optimizer takes an empty state as the sign that a parameter is new to it."""
+        """An optimizer takes an empty state as the sign that a parameter is new to it.
+
+        Once begun, torch's own leave other keys alone, which saves the time to hide them.
+        """
         states, names = self.inner.state, set(self.hidden_names)
+        tidy = type(self.inner).__module__.startswith("torch.optim")
         hidden = {
             param: {name: state.pop(name) for name in self.hidden_names if name in state}
             for param, state in states.items()
-            if type(state) is dict and state.keys() <= names
+            if isinstance(param, Tensor) and (not tidy or state.keys() <= names)
         }
         try:
             yield

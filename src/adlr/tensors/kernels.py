@@ -79,17 +79,26 @@ def aligned(
         return
     if fits := sorted(set(range(len(weights))).difference(misfits)):
         yield [[column[index] for index in fits] for column in columns]
-    for index in misfits:
-        for weight, grad, buffer, *rest in _blocks([column[index] for column in columns]):
-            staged = [torch.empty_like(buffer).copy_(tensor) for tensor in (weight, grad)]
-            yield [[tensor] for tensor in (*staged, buffer, *rest)]
-            weight.copy_(staged[0])
+    rows = [[column[index] for column in columns] for index in misfits]
+    parts = [[block] for row in rows for block in _blocks(row)] if buffers[0].is_cpu else [rows]
+    for part in parts:
+        own_weights, own_grads, own_buffers, *rest = map(list, zip(*part, strict=True))
+        staged = copies(own_weights, like=own_buffers)
+        yield [staged, copies(own_grads, like=own_buffers), own_buffers, *rest]
+        torch._foreach_copy_(own_weights, staged)
+
+
+def copies(tensors: list[Tensor], like: list[Tensor]) -> list[Tensor]:
+    """In the dtypes and layouts of others."""
+    made = [torch.empty_like(tensor) for tensor in like]
+    torch._foreach_copy_(made, tensors)
+    return made
 
 
 def _blocks(tensors: list[Tensor]) -> list[list[Tensor]]:
     """A large weight and its like in blocks of rows, whose copies stay in the CPU's cache."""
     weight, _, buffer, *_ = tensors
-    if weight.numel() <= CHUNK or not (buffer.is_cpu and buffer.is_contiguous()):
+    if weight.numel() <= CHUNK or not buffer.is_contiguous():
         return [tensors]
     rows = max(1, CHUNK * len(weight) // weight.numel())
     starts = range(0, len(weight), rows)

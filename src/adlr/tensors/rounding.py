@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adlr.tensors.buckets import Bucket, Buffers
-from adlr.tensors.kernels import add_scaled, opaque, scale
+from adlr.tensors.kernels import add_scaled, copies, opaque, scale
 from adlr.tensors.scalars import Scalar
 
 ROUNDING_ERROR = "rounding_error"
@@ -43,7 +43,7 @@ def decay(bucket: Bucket, amount: Scalar) -> None:
 @opaque("Tensor(a!)[] weights, Tensor(b!)[] errors", mutates=("weights", "errors"))
 def carry(weights: list[Tensor], errors: list[Tensor]) -> None:
     """Moves as much of each error into its weight as that can hold."""
-    before = [weight.to(errors[0].dtype, copy=True) for weight in weights]
+    before = copies(weights, like=errors)
     torch._foreach_add_(weights, errors)
     torch._foreach_sub_(before, weights)
     torch._foreach_add_(errors, before)

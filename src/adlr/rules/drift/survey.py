@@ -57,8 +57,9 @@ def examine(members: Mapping[Tensor, int | None]) -> list[Facts]:
         shape = tuple(first.shape[1:] if looks_stacked(first) else first.shape)
         corners = torch.stack([_corner(param) for param in params]).to(wide(first.dtype))
         if not matrix and corners.shape[1] >= FEWEST_GAINS:  # a norm's gains count as offsets
-            for row in corners.amin(1).gt(0).nonzero().flatten().tolist():
-                corners[row] -= corners[row].median()
+            for vector, least in zip(corners, corners.amin(1).tolist(), strict=True):
+                if least > 0:
+                    vector.sub_(vector.median())
         logs = corners.abs().log_().nan_to_num_(0.0, 0.0, 0.0).flatten(1).sum(1)
         nonzero = corners.flatten(1).ne(0).sum(1, dtype=logs.dtype)
         new = matrix and any(members[param] is None for param in params)
