@@ -147,6 +147,15 @@ def test_lions_long_memory_lowers_its_rate():
     assert rate((0.9, 0.99)) == pytest.approx(rate((0.9, 0.9)) / 10 ** (1 / 3))
 
 
+def test_the_slow_average_of_ademamix_lowers_its_rate():
+    def rate(alpha):
+        model = network()
+        inner = pytorch_optimizer.AdEMAMix(model.parameters(), alpha=alpha)
+        return train(model, adlr.Adaptive(inner), 1)[0]
+
+    assert rate(7.0) == pytest.approx(rate(0.0) / 2)
+
+
 def test_weight_decay_does_not_erase_weights_whose_rate_is_in_small_units():
     model = network()
     inner = Scaled(model.parameters(), 1e-4)

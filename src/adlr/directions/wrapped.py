@@ -45,9 +45,12 @@ class Wrapped(Direction):
         return float(next((beta for beta in given if beta and beta < 1), 0.0))
 
     def memory(self, group: Group) -> float:
-        """With no `eps` there is no second moment: the last beta is a long memory, as Lion's."""
-        betas = [] if group.get("eps") else group.get("betas") or []
-        return float(max(1, (1 - betas[0]) / (1 - betas[-1])) ** (1 / 3)) if len(betas) else 1.0
+        betas, gain = group.get("betas") or [], 1.0
+        if len(betas) == 3:  # AdEMAMix adds `alpha` times a slow average to its steps
+            gain += group.get("alpha", 0.0)
+        elif len(betas) and not group.get("eps"):  # no second moment: the last beta is as Lion's
+            gain = max(gain, (1 - betas[0]) / (1 - betas[-1]))
+        return float(gain ** (1 / 3))
 
     def apply(self, moves: list[tuple[Bucket, Scalar]], valid: Flag) -> None:
         """One step of the inner optimizer, or more if a group holds weights of several rates."""
