@@ -209,7 +209,28 @@ def tensor_parallel(kind, parallel=True):
     return {"rates": rates, "weights": flat(map(whole, net.parameters()))}
 
 
+def equal_matrices(kind, parallel=True):
+    """Three of one shape, which Muon shares out between the ranks. AdamW's step is compiled."""
+    torch.manual_seed(0)
+    net = nn.Sequential(*[nn.Linear(7, 7) for _ in range(3)]).double()
+    if parallel:
+        fully_shard(net, mesh=init_device_mesh("cpu", (2,)))
+    optimizer, rates = KINDS[kind](net.parameters(), **OPTIONS), []
+    step = optimizer.step
+    if parallel and kind == "adamw":
+        step = torch.compile(step, backend="eager", fullgraph=True)
+    for index in range(4):
+        x = torch.randn(16, 7, generator=torch.Generator().manual_seed(index)).double()
+        optimizer.zero_grad()
+        (net(x) - x.sin()).square().mean().backward()
+        with sampling():
+            step()
+        rates.append(adlr.current_lr(optimizer))
+    return {"rates": rates, "weights": flat(map(whole, net.parameters()))}
+
+
 SCENARIOS = {
+    "equal_matrices": equal_matrices,
     **{f.__name__: f for f in (fsdp1_wrapped_late, fsdp2_resumed_from_a_full_checkpoint)},
     **{f.__name__: f for f in (zero_averaged_and_extended, tensor_parallel)},
     **{f.__name__: f for f in (ddp, fsdp2, fsdp2_sampled, fsdp2_resumed, fsdp2_nan_on_one_rank)},

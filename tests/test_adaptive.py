@@ -203,6 +203,15 @@ def test_state_that_belongs_to_no_parameter_is_saved_and_loaded():
     assert again.state["k"] == 5
 
 
+def test_the_state_of_a_transposed_weight_is_refused():
+    weights = [torch.randn(8, 32), torch.randn(32, 8)]
+    first, second = (adlr.Adaptive(optim.AdamW([weight], fused=True)) for weight in weights)
+    weights[0].grad = torch.ones(8, 32)
+    first.step()
+    with pytest.raises(ValueError, match="another model"):
+        second.load_state_dict(first.state_dict())
+
+
 def test_a_bound_that_binds_does_not_mislead_it_afterwards():
     model = network()
     bounded = adlr.Adaptive(optim.Adamax(model.parameters()), max_lr=1e-5)

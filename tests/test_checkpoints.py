@@ -170,6 +170,20 @@ def test_shared_numbers_are_saved_by_name_as_plain_numbers(kind, arithmetic):
     assert (shared["format"], shared["numbers"]["clock"]["step"]) == (2, 5)
 
 
+def test_format_2_with_its_first_sample_and_numbers(drift_kind):
+    model, optimizer = trained(drift_kind, 30)
+    saved, rate = through_file(optimizer.state_dict()), adlr.current_lr(optimizer)
+    for state in saved["state"].values():
+        state["anchor"] = state.pop("sample")[0]
+        del state["shape"]
+    fresh = saved["param_groups"][0]["adlr"]["numbers"]["fresh"]
+    fresh["pull"] = fresh.pop("last_step")
+    del fresh["slack"], fresh["alive"], fresh["most_alive"]
+    optimizer.load_state_dict(saved)
+    assert train(model, optimizer, range(30, 36)) == pytest.approx([rate] * 6, rel=0.6)
+    assert adlr.diagnostics(optimizer)["target"] == pytest.approx(-0.45)
+
+
 def test_hooks_run_around_loading(kind):
     saved, seen = trained(kind, 3)[1].state_dict(), []
     _, optimizer = setup(kind)

@@ -120,6 +120,7 @@ def test_weights_that_are_unfrozen_on_one_rank_alone(seen, kind):
     [
         ("zero_averaged_and_extended", {"wrap": lambda params, build: build(params)}),
         ("tensor_parallel", {"parallel": False}),
+        ("equal_matrices", {"parallel": False}),
     ],
 )
 def test_ranks_give_the_result_of_one_process(seen, scenario, alone, kind):

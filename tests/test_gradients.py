@@ -148,12 +148,16 @@ def test_gradients_that_stay_non_finite_raise_and_lose_nothing(kind, given, name
 def test_a_fused_optimizer_is_told_to_skip_on_the_device(inner, when, compute):
     def run(spoilt):
         model = network()
-        optimizer = adlr.Adaptive(inner(model.parameters(), fused=True))
+        optimizer = adlr.Adaptive(
+            inner([{"params": x.parameters()} for x in model[::2]], fused=True)
+        )
         for step in range(12):
             if step == spoilt:
                 backward(model, step, torch.nan)
                 optimizer.step()
             backward(model, step)
+            if step < 7:  # so that the skipped step is this layer's first
+                model[0].zero_grad()
             optimizer.step()
         return flat(model), adlr.diagnostics(optimizer)["skipped"]
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from enum import Enum, auto
 from typing import Any, NamedTuple, Self, Unpack, overload
 
 import torch
@@ -20,6 +21,14 @@ from adlr.tensors import hardware, shards
 from adlr.tensors.buckets import Bucket, Group, device_of
 from adlr.tensors.reductions import squared_gradient
 from adlr.tensors.scalars import Flag, Scalar, magnitude, minimum, ratio, read, total, where
+
+
+class Reading(Enum):
+    """When the host reads a step's sums. Unless it does so at once, a flag skips a bad step."""
+
+    AT_ONCE = auto()
+    NEXT_STEP = auto()  # so that a GPU is not held up
+    NEVER = auto()  # the rule's numbers are tensors on the device
 
 
 class Assignment(NamedTuple):
@@ -110,7 +119,8 @@ class RuleOptimizer(Optimizer):
 
         # A recorded step runs no Python when it is replayed, so it always measures, then masks.
         recorded = hardware.is_recorded(device)
-        on_host, waits = self._arithmetic(shared, device, recorded)
+        reading = self._reading(shared, device, recorded)
+        on_host = reading is not Reading.NEVER
         before = load(shared, "clock", rule, on_host)
         lrs = schedule.read_lrs(groups, None if on_host else device)
         clock, level = schedule.tick(before, groups, lrs, shared["total_steps"])
@@ -129,11 +139,11 @@ class RuleOptimizer(Optimizer):
             assignments.append(Assignment(bucket, part, minimum(1.0, share)))
 
         totals, measurements = self._measure(attempt, assignments, buckets is None, device)
-        numbers = read(totals, waits)
+        numbers = read(totals, reading is Reading.AT_ONCE)
         if keeper.shard_group and numbers.pop():
             return False
         verdict = _judge(attempt, numbers)
-        if on_host and not waits:
+        if reading is Reading.NEXT_STEP:
             keeper.unread = hardware.Delivery(
                 totals, lambda late: _conclude(shared, attempt, _judge(attempt, late))
             )
@@ -151,29 +161,23 @@ class RuleOptimizer(Optimizer):
         for item in assignments if shared["average"] else []:
             update_averages(item.bucket, clock.step - shared["averaged_since"], valid)
         if keeper.unread and before.streak:  # an error must find the gradients that caused it
-            keeper.shared(groups)
+            keeper.catch_up()
         return True
 
-    def _arithmetic(
-        self, shared: SharedState, device: torch.device, recorded: bool
-    ) -> tuple[bool, bool]:
-        """Whether the rule's numbers are floats on the host, and whether the step reads its sums.
-
-        On a GPU a step does not wait for them: a flag there skips it, and the host learns later.
-        """
+    def _reading(self, shared: SharedState, device: torch.device, recorded: bool) -> Reading:
         keeper = self._keeper
         if keeper.shard_group or not keeper.direction.can_mask():
-            return True, True
+            return Reading.AT_ONCE
         if torch.compiler.is_compiling():
-            return False, False
+            return Reading.NEVER
         if hardware.can_read(device) and not recorded:
-            return True, True
+            return Reading.AT_ONCE
         on_device = isinstance(shared["numbers"]["clock"], Tensor)
-        if recorded or on_device or keeper.options.get("capturable"):
-            move(shared, keeper.rule, device)
-            starts = shared["host_step"] == 0 and not recorded  # until a step is really taken
-            return starts, starts
-        return True, shared["host_step"] == shared["admitted"]  # a void step may make bad state
+        if not (recorded or on_device or keeper.options.get("capturable")):
+            return Reading.NEXT_STEP
+        move(shared, keeper.rule, device)
+        # Only a step that is really taken ends the start.
+        return Reading.NEVER if recorded or shared["host_step"] else Reading.AT_ONCE
 
     def _measure(
         self, attempt: Attempt, assignments: list[Assignment], unready: bool, device: torch.device
@@ -246,7 +250,7 @@ class RuleOptimizer(Optimizer):
         return report.words(groups, self._keeper.shared(groups), self._keeper.rule)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._keeper.shared(self.param_groups)  # which takes in the last step's sums
+        self._keeper.catch_up()
         ours = {name: getattr(self, name) for name in ("name", "_keeper", "_names", "_said")}
         return {**super().__getstate__(), **ours}
 

@@ -1,5 +1,7 @@
 """Which way the weights move. A direction knows nothing of how its rate was found."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
@@ -36,12 +38,14 @@ class Direction:
     def apply(self, moves: list[tuple[Bucket, Scalar]], valid: Flag) -> None:
         """Moves each bucket at its rate. It changes nothing if `valid` is a false tensor."""
         for bucket, lr in moves:
-            if not rounding.is_compensated(bucket):
-                self.update(bucket, lr, valid)
-                continue
-            for chunk in bucket.chunks():
+            for chunk in self.chunks(bucket):
                 self.update(chunk, lr, valid)
-                rounding.carry(chunk.local(chunk.params), rounding.targets(chunk))
+                if rounding.is_compensated(chunk):
+                    rounding.carry(chunk.local(chunk.params), rounding.targets(chunk))
+
+    def chunks(self, bucket: Bucket) -> Iterable[Bucket]:
+        """What `update` takes at a time."""
+        return bucket.chunks() if rounding.is_compensated(bucket) else [bucket]
 
     def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
         """Adds one bucket's step to its `rounding.targets`."""

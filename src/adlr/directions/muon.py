@@ -1,5 +1,7 @@
 """Muon (Jordan et al., 2024) for hidden matrices, and AdamW for every other parameter."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -44,16 +46,20 @@ class Muon(AdamW):
     def momentum(self, group: Group) -> float:
         return super().momentum(group) if group["muon"] is False else float(group["momentum"])
 
-    def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
+    def chunks(self, bucket: Bucket) -> Iterator[Bucket]:
         if "exp_avg" in bucket.states[0]:
-            super().update(bucket, lr, valid)
+            yield from super().chunks(bucket)
             return
-        lr = where(valid, lr, 0.0)
         for alike in bucket.split(lambda param, _: (*param.shape, self._is_stack(param))):
             first = alike.params[0]
             one_for_each_rank = min(first.numel() * rank_count(first), SHARED_STACK)
-            for chunk in alike.chunks(max(one_for_each_rank, STACK if first.is_cpu else GPU_CHUNK)):
-                _update_alike(chunk, self._is_stack(first), lr, valid)
+            yield from alike.chunks(max(one_for_each_rank, STACK if first.is_cpu else GPU_CHUNK))
+
+    def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
+        if "exp_avg" in bucket.states[0]:
+            super().update(bucket, lr, valid)
+        else:
+            _update_alike(bucket, self._is_stack(bucket.params[0]), where(valid, lr, 0.0), valid)
 
     def _is_stack(self, param: Tensor) -> bool:
         return param.ndim == 3 and self.stacks.get(param, looks_stacked(param))

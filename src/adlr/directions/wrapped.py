@@ -33,8 +33,9 @@ class Wrapped(Direction):
                 state.update(_widened(state, param))
 
     def can_mask(self) -> bool:
-        """torch's fused kernels skip a step by `found_inf`, as they do for a `GradScaler`."""
-        return self.step_size_is_known and all(group["fused"] for group in self.inner.param_groups)
+        """torch's fused Adam skips a step by `found_inf`. Its SGD would leave new state unset."""
+        adam = self.step_size_is_known and self.step_size is not None
+        return adam and all(group["fused"] for group in self.inner.param_groups)
 
     def l2(self, group: Group) -> float:
         coupled = self.step_size_is_known and not group.get("decoupled_weight_decay")

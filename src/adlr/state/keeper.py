@@ -56,14 +56,18 @@ class Keeper:
 
     def shared(self, groups: list[Group]) -> SharedState:
         """The state that all parameters share. It outlives the group that it is kept in."""
-        if unread := self.unread:
-            self.unread = None
-            unread.receive()
+        self.catch_up()
         found = groups[0].setdefault(KEY, self._shared)
         if found is not self._shared:  # it was loaded, which ZeRO does without `load_state_dict`
             require_match(found, self.name, self.rule.name)
             self._adopt(groups, upgrade(found, self.rule))
         return self._shared
+
+    def catch_up(self) -> None:
+        """Takes in the last step's sums, if they were still on their way."""
+        if unread := self.unread:
+            self.unread = None
+            unread.receive()
 
     def _adopt(self, groups: list[Group], shared: SharedState) -> None:
         saved = shared.get("options", {})  # distributed checkpoints drop an empty dictionary

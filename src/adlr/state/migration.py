@@ -22,6 +22,7 @@ def upgrade(saved: Any, rule: Rule) -> SharedState:
     """
     if saved["format"] == FORMAT:
         current: SharedState = saved.copy()
+        current["numbers"] = {name: _renewed(part) for name, part in saved["numbers"].items()}
         return current
     old = dict(zip(CLOCK_1.split(), saved["clock"].tolist(), strict=True))
     kept = {name: value for name, value in old.items() if name in Clock._fields}
@@ -37,6 +38,13 @@ def upgrade(saved: Any, rule: Rule) -> SharedState:
     shared.update(settings)
     shared["options"] = {k: v for k, v in saved.get("options", {}).items() if hasattr(rule, k)}
     return shared
+
+
+def _renewed(numbers: Any) -> Any:
+    """Format 2 began with a fixed `target`, and with a `pull` that is now worked out."""
+    if not (isinstance(numbers, dict) and "pull" in numbers):
+        return numbers
+    return {k: v for k, v in numbers.items() if k != "pull"} | {"slack": -numbers["target"]}
 
 
 def from_plain_optimizer(

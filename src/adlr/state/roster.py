@@ -18,7 +18,7 @@ class Roster:
         self.forget()
 
     def forget(self) -> None:
-        self._seen: list[Any] = []
+        self._key: list[Any] = []
         self._sorted: list[Bucket] | None = None
 
     def buckets(
@@ -29,9 +29,9 @@ class Roster:
             buckets = self._sort(groups, states, takes_sparse, traced=True)
         else:
             # Sorting costs as much as a step on small tensors, and seeing no change far less.
-            if (seen := _outline(groups, states)) != self._seen:
+            if (key := _cache_key(groups, states)) != self._key:
                 self._sorted = self._sort(groups, states, takes_sparse, traced=False)
-                self._seen = [] if self._sorted is None else seen
+                self._key = [] if self._sorted is None else key
             buckets = self._sorted
         return None if buckets is None else [_with_gradients(bucket) for bucket in buckets]
 
@@ -67,23 +67,23 @@ class Roster:
         return list(buckets.values())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_seen": [], "_sorted": None}  # ids mean nothing to a copy
+        return vars(self) | {"_key": [], "_sorted": None}  # ids mean nothing to a copy
 
 
 def signature(param: Tensor) -> Signature:
     return param.shape, param.dtype, param.device
 
 
-def _outline(groups: list[Group], states: dict[Tensor, Buffers]) -> list[Any]:
+def _cache_key(groups: list[Group], states: dict[Tensor, Buffers]) -> list[Any]:
     """All that sorting depends on. The buckets hold what the ids stand for, so none is reused."""
-    seen: list[Any] = [*map(id, states), *map(id, states.values())]
-    seen += [len(state) for state in states.values() if isinstance(state, dict)]
+    key: list[Any] = [*map(id, states), *map(id, states.values())]
+    key += [len(state) for state in states.values() if isinstance(state, dict)]
     for group in groups:
-        seen.append(id(group))
+        key.append(id(group))
         for param in group["params"]:
             if (grad := param.grad) is not None:
-                seen += id(param), param.shape, param.dtype, param.device, grad.shape, grad.layout
-    return seen
+                key += id(param), param.shape, param.dtype, param.device, grad.shape, grad.layout
+    return key
 
 
 def _with_gradients(bucket: Bucket) -> Bucket:

@@ -8,7 +8,7 @@ from torch import Tensor
 from adlr.tensors.buckets import GPU_CHUNK, Bucket, wide
 
 MANY = 64  # tensors of one shape, from which a GPU's host joins them sooner than it takes norms
-SMALL = 2**16  # elements in one of those, at most
+JOINABLE = 2**16  # elements in one of those, at most
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
@@ -27,12 +27,12 @@ def squared_gradient(bucket: Bucket) -> Tensor:
     grads, dtype = bucket.local(bucket.grads), wide(bucket.grads[0].dtype)
     if bucket.sparse:
         grads = [entries(grad) for grad in grads]
-    crowds: list[list[Tensor]] = []
+    small_lists: list[list[Tensor]] = []
     if len(grads) > 3 * MANY and not (bucket.sparse or grads[0].is_cpu):
-        grads, crowds = _crowds_apart(grads)
+        grads, small_lists = _split_off_small(grads)
     widened = dtype if bucket.grads[0].dtype == torch.float16 else None  # float16 would overflow
     squares = [_square(torch.stack(torch._foreach_norm(grads, 2, widened)), dtype)] if grads else []
-    squares += [_square(torch.cat(crowd).flatten(), dtype) for crowd in crowds]
+    squares += [_square(torch.cat(small).flatten(), dtype) for small in small_lists]
     return squares[0][None] if len(squares) == 1 else torch.stack(squares).sum(0, keepdim=True)
 
 
@@ -41,16 +41,16 @@ def _square(vector: Tensor, dtype: torch.dtype) -> Tensor:
     return vector @ vector
 
 
-def _crowds_apart(tensors: list[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
+def _split_off_small(tensors: list[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
     """The rest, and lists of small tensors of one shape, as a model's many adapters are."""
     by_shape: dict[torch.Size, list[Tensor]] = {}
     for tensor in tensors:
         by_shape.setdefault(tensor.shape, []).append(tensor)
-    rest, crowds = [], []
+    rest, small_lists = [], []
     for shape, alike in by_shape.items():
-        if len(alike) >= MANY and shape and 0 < shape.numel() <= SMALL:
+        if len(alike) >= MANY and shape and 0 < shape.numel() <= JOINABLE:
             count = GPU_CHUNK // 8 // shape.numel()
-            crowds += [alike[start : start + count] for start in range(0, len(alike), count)]
+            small_lists += [alike[start : start + count] for start in range(0, len(alike), count)]
         else:
             rest += alike
-    return rest, crowds
+    return rest, small_lists

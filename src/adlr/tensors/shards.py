@@ -46,46 +46,65 @@ def whole(tensor: Any) -> Tensor:
 
 def shard_of(full: Tensor, like: Tensor) -> Tensor:
     """This rank's part of a tensor that every rank holds whole."""
-    return _cut(full, *where) if (where := placement(like)) else full
-
-
-def _cut(full: Tensor, mesh: Any, placements: Any) -> Tensor:
+    if (where := placement(like)) is None:
+        return full
     from torch.distributed.tensor import distribute_tensor
 
-    return local(distribute_tensor(full, mesh, placements, src_data_rank=None)).to(full.device)
+    return local(distribute_tensor(full, *where, src_data_rank=None)).to(full.device)
 
 
 def share_out(work: Callable[[Tensor], Tensor], stack: Tensor, like: Tensor) -> Tensor:
     """`work(stack)` for a stack that every rank holds whole, with each doing some of its items."""
-    if (where := placement(like)) is None:
+    groups = [] if torch.compiler.is_compiling() else process_groups(like)
+    if len(stack) < 2 or not groups:
         return work(stack)
-    from torch.distributed.tensor import DTensor, Shard
+    group = max(groups, key=lambda group: group.size())
+    done = stack.to(cast(Any, like).device_mesh.device_type).contiguous()
+    parts = done.tensor_split(min(group.size(), len(stack)))
+    if group.rank() < len(parts):
+        parts[group.rank()].copy_(work(parts[group.rank()]))
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, group=group, group_src=rank)
+    return done.to(stack.device)
 
-    mesh, stack = where[0], stack.contiguous()
-    by_item = [Shard(0)] * mesh.ndim
-    done = work(_cut(stack, mesh, by_item)).contiguous()
-    parts = DTensor.from_local(done, mesh, by_item, shape=stack.shape, stride=stack.stride())
-    return whole(parts).to(stack.device)
 
-
-def own_among_every(tensor: Any, length: int, stride: int) -> Tensor:
+def local_sample(tensor: Tensor, length: int, stride: int) -> Tensor:
     """Every `stride`-th entry of a DTensor, with 0 for those that other ranks hold."""
-    own = local(tensor)
-    layout = tensor.shape, tensor.device_mesh, tensor.placements, own.device
-    places, indices = _places_among_every(stride, *layout)
-    return own.new_zeros(length).index_copy_(0, places, own.take(indices))
+    if not (shard := local(tensor)).numel():
+        return shard.new_zeros(length)
+    layout = length, stride, tuple(tensor.shape), tuple(shard.shape), shard.device
+    if torch.compiler.is_compiling():
+        from adlr.tracing import constant_offsets
+
+        held, indices = _locate(constant_offsets(tensor), *layout)
+    else:
+        held, indices = _locate_once(offsets_of(tensor), *layout)
+    return torch.where(held, shard.take(indices), 0)
 
 
-@lru_cache(1_024)
-def _places_among_every(
-    stride: int, shape: torch.Size, mesh: Any, placements: Any, device: torch.device
+def offsets_of(tensor: Any) -> tuple[int, ...]:
+    """Where this rank's shard of a DTensor begins on each axis, as a checkpoint records it."""
+    return tuple(tensor.__create_chunk_list__()[0].offsets)
+
+
+def _locate(
+    offsets: tuple[int, ...],
+    length: int,
+    stride: int,
+    shape: tuple[int, ...],
+    shard_shape: tuple[int, ...],
+    device: torch.device,
 ) -> tuple[Tensor, Tensor]:
-    """Where this rank's entries stand among those that are taken, and where in its shard."""
-    marks = torch.zeros(shape.numel(), dtype=torch.int32, device=device)
-    marks[::stride] = torch.arange(1, len(marks[::stride]) + 1, device=device)
-    own = _cut(marks.view(shape), mesh, placements).flatten()
-    indices = own.nonzero().flatten()
-    return own[indices].long() - 1, indices
+    """Which of the sampled entries a shard holds, and at which of its flat indices."""
+    places = torch.arange(length, device=device) * stride
+    held, indices = torch.ones_like(places, dtype=torch.bool), torch.zeros_like(places)
+    for axis, (offset, size) in enumerate(zip(offsets, shard_shape, strict=True)):
+        within = places // math.prod(shape[axis + 1 :]) % shape[axis] - offset
+        held, indices = held & (within >= 0) & (within < size), indices * size + within
+    return held, indices * held
+
+
+_locate_once = lru_cache(1_024)(_locate)
 
 
 def is_flat_shard(param: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """The default rule: raise the rate while the gradient agrees with the steps behind it.
 
-docs/rules.md states it in full and says what each part is for.
+docs/rules.md states it in full and importance what each part is for.
 """
 
 from collections import Counter
@@ -14,7 +14,7 @@ from torch import Tensor
 from adlr.directions import Direction
 from adlr.rules import Measurement, Run
 from adlr.rules.drift import steering, survey
-from adlr.rules.drift.sample import SAMPLE, Sample, new_past
+from adlr.rules.drift.sample import SAMPLE, SHAPE, Sample, new_past
 from adlr.rules.drift.steering import DriftState
 from adlr.schedule import Clock
 from adlr.tensors.buckets import Bucket, Buffers
@@ -26,7 +26,7 @@ from adlr.tensors.shards import from_every_rank, is_flat_shard
 SPARSEST = 17  # steps between measurements, in the end; a prime, so as not to beat with epochs
 THINNING = 25  # steps after which that interval grows by one
 # A vocabulary's steps can be far longer or rarer than the others, so they count only if alone.
-VOCABULARY_SAY = 1e-12
+VOCABULARY_WEIGHT = 1e-12
 DESCRIPTIONS = {
     "fresh": "Weights taken as fresh",
     "trained": "Weights taken as trained",
@@ -44,8 +44,8 @@ class Drift:
     sums: ClassVar[int] = 8
     holds_next_rate: ClassVar[bool] = False
     starts_at_lr: ClassVar[bool] = False
-    buffer_names: ClassVar[tuple[str, ...]] = (SAMPLE,)
-    sampled: ClassVar[tuple[str, ...]] = (SAMPLE,)
+    buffer_names: ClassVar[tuple[str, ...]] = (SAMPLE, SHAPE)
+    sampled: ClassVar[tuple[str, ...]] = (SAMPLE, SHAPE)
 
     def __post_init__(self) -> None:
         if not (self.pretrained is None or isinstance(self.pretrained, bool)):
@@ -63,7 +63,8 @@ class Drift:
                 "FSDP1 flattens the matrices that show whether a model is trained: "
                 "pass pretrained=True or pretrained=False, or use FSDP2"
             )
-        return {SAMPLE: new_past(param, weights)}
+        shape = torch.empty((0, *param.shape), device=param.device)
+        return {SAMPLE: new_past(param, weights), SHAPE: shape}
 
     def admit(
         self,
@@ -130,13 +131,20 @@ def _measure(bucket: Bucket, share: Scalar, direction: Direction) -> Measurement
     if l2 := direction.l2(bucket.group):
         g, turned = g.add(w, alpha=l2), turned.add_(moved, alpha=l2)
     counts = past.multiplicity.clamp(min=0)
-    all_behind, all_moved, count = counts * behind, counts * moved, counts.sum()
+    weighted_behind, weighted_moved, count = counts * behind, counts * moved, counts.sum()
     scale([count], share**2)  # the distances hold the share already
-    squares, gauged = all_moved @ moved, count
+    squares, gauged = weighted_moved @ moved, count
     if not direction.step_size_is_known:  # dead units would make the steps look short
-        says = live * (VOCABULARY_SAY if is_vocabulary(bucket.params[0]) else 1.0)
-        squares, gauged = all_moved @ (says * moved), says @ counts * share**2
-    sums = [all_behind @ g, all_moved @ turned, all_behind @ behind, squares, gauged, count]
+        importance = live * (VOCABULARY_WEIGHT if is_vocabulary(bucket.params[0]) else 1.0)
+        squares, gauged = weighted_moved @ (importance * moved), importance @ counts * share**2
+    sums = [
+        weighted_behind @ g,
+        weighted_moved @ turned,
+        weighted_behind @ behind,
+        squares,
+        gauged,
+        count,
+    ]
     sums += [past.fraction @ live, past.fraction.sum()]
 
     def remember(state: DriftState, valid: Flag) -> None:

@@ -16,6 +16,7 @@ from adlr.tensors.rounding import ROUNDING_ERROR, is_compensated
 from adlr.tensors.scalars import Flag, Scalar
 
 SAMPLE = "sample"  # the key of a parameter's `Past`, stacked
+SHAPE = "shape"  # that of an empty tensor, by which a saved sample shows whose it is
 SMALLEST, SHARE, LARGEST = 25_000, 64, 100_000  # between these sizes, one weight in 64 is sampled
 FEWEST = 64  # of one tensor, so that biases and norms have their say
 
@@ -35,7 +36,9 @@ def new_past(param: Tensor, weights: int) -> Tensor:
     size, wanted = param.numel(), min(max(SMALLEST, weights // SHARE), LARGEST)
     length = -(-size // _coprime(min(weights // wanted, size // FEWEST), size))
     past = torch.zeros(len(Past._fields), length, dtype=wide(param.dtype), device=param.device)
-    past[-2], past[-1] = -size / max(1, length), 1 / max(1, length)
+    rows = Past(*past.unbind())
+    rows.multiplicity.fill_(-size / max(1, length))
+    rows.fraction.fill_(1 / max(1, length))
     return past
 
 
@@ -62,7 +65,7 @@ class Sample:
         """Makes this the last measurement, and pulls the anchor toward it."""
         if valid is False:
             return
-        past, weights, changing = self.past, self.weights, self._joined[:-1]
+        past, weights, changing = self.past, self.weights, self._joined[:-1]  # all but `fraction`
         share = pull.to(weights) if isinstance(pull, Tensor) else pull
         anchor = torch.where(past.multiplicity > 0, past.anchor.lerp(weights, share), weights)
         new = torch.stack([anchor, weights, self.gradients, past.multiplicity.abs()])
@@ -70,7 +73,7 @@ class Sample:
         _split_into(self._buffers, self._joined, self._lengths)
 
     def _take(self, tensors: list[Tensor]) -> Tensor:
-        every = shards.own_among_every if shards.placement(tensors[0]) else _every
+        every = shards.local_sample if shards.placement(tensors[0]) else _every
         parts = [every(t, *step) for t, step in zip(tensors, self._steps, strict=True)]
         return torch.cat(parts).to(self._joined.dtype)
 
