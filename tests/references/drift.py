@@ -100,7 +100,7 @@ class Drift:
             signal = self.agreement / self.jitter if self.jitter > 0 else np.sign(self.agreement)
             self.alive += a * (live - self.alive)
             self.most_alive = max(self.most_alive, self.alive)
-            target = 4 * (1 - self.alive / self.most_alive) - (0 if self.trained else 0.45)
+            target = 0 if self.trained else 4 * (1 - self.alive / self.most_alive) - 0.45
             self.x *= np.exp(k * gain * np.clip(signal - target, -1, 1))
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0
