@@ -11,9 +11,11 @@ from benchmarks.quality.workloads import WORKLOADS
 def beside_references(runs):
     """A run is wrecked if it is no better than untrained, or gains under half the accuracy."""
     runs = runs.astype({"loss": float, "accuracy": float}).fillna({"loss": np.inf})
+    runs["loss"] = runs.loss.clip(lower=1e-12)  # fitted data can give 0, which has no logarithm
     theirs = runs.rename(columns={"optimizer": "over"})
     runs = runs.assign(over=runs.optimizer.map(reference_of))
     both = runs.merge(theirs, on=["workload", "over", "seed"], suffixes=("", "_theirs"))
+    both = both.fillna({"untrained_theirs": both.untrained})
     by_loss = both.workload.map(lambda name: WORKLOADS[name].goal == "loss")
     halfway = (both.untrained_theirs + both.accuracy_theirs) / 2
     sound = np.where(by_loss, both.loss < both.untrained_theirs, both.accuracy >= halfway)

@@ -20,6 +20,7 @@ from adlr.integrations.lightning import RateMonitor
 from adlr.integrations.transformers import log_applied_rate
 
 SIZES = {"hidden_size": 320, "intermediate_size": 864, "num_hidden_layers": 5, "vocab_size": 1_000}
+EXTRAS = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
 OPTIMIZERS = {
     "fused AdamW": lambda model: torch.optim.AdamW(model.parameters(), fused=True),
     "auto, fine-tuning": partial(adlr.auto, pretrained=True),
@@ -52,7 +53,7 @@ def with_lightning(model, optimizer, texts):
     module = lightning.LightningModule()
     module.model, module.configure_optimizers = model, lambda: optimizer
     module.training_step = lambda text: model(text, labels=text).loss
-    quiet = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"))
+    quiet = dict.fromkeys(EXTRAS, False)
     with tempfile.TemporaryDirectory() as folder:
         logger = lightning.pytorch.loggers.CSVLogger(folder)
         trainer = lightning.Trainer(max_epochs=1, logger=logger, callbacks=[RateMonitor()], **quiet)
