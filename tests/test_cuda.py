@@ -21,6 +21,14 @@ def on(device, kind, dtype=torch.float32, **options):
     return model, KINDS[kind](model.parameters(), **OPTIONS, **options)
 
 
+def step_without_waiting(optimizer):
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def assert_matches_the_cpu(model, kind, steps):
     twin, optimizer = on("cpu", kind)
     train(twin, optimizer, steps)
@@ -35,11 +43,7 @@ def test_a_step_never_waits_for_the_device(class_kind, average, capturable, samp
     train(model, optimizer, 1)  # the first step examines the weights
     for step in range(1, 60):
         backward(model, step)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            optimizer.step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        step_without_waiting(optimizer)
     assert_matches_the_cpu(model, class_kind, 60)
 
 
@@ -52,11 +56,7 @@ def test_a_fused_optimizer_is_wrapped_without_waiting():
     train(model, optimizer, 1)
     for step in (None, *range(1, 40)):
         backward(model, step or 0, 1.0 if step else torch.nan)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            optimizer.step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        step_without_waiting(optimizer)
     train(twin, plain, 40)
     torch.testing.assert_close(flat(model).cpu(), flat(twin), rtol=1e-2, atol=1e-3)
 

@@ -1,6 +1,6 @@
 """The default rule: raise the rate while the gradient agrees with the steps behind it.
 
-docs/rules.md states it in full and importance what each part is for.
+docs/rules.md states it in full and says what each part is for.
 """
 
 from collections import Counter

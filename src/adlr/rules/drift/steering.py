@@ -139,7 +139,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     alive = lerp(state.alive, ratio(live, tensors), weight)
     most_alive = maximum(state.most_alive, alive)
     # Units that a high rate has killed cause no jitter, so the signal alone would raise it further.
-    # A trained part's ceiling is too low to kill any.
+    # A trained part has its far lower ceiling instead.
     target = state.fresh * DYING * ratio(most_alive - alive, most_alive) - state.slack
     error = where(first, 0.0, clamp(-1.0, signal - target, 1.0))
     floor = maximum(state.relative_floor, FLOOR * state.relative_rate)
