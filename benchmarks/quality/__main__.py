@@ -11,14 +11,13 @@ from adlr.lab.errors import short_errors
 from benchmarks.quality import tables
 from benchmarks.quality.contenders import CONTENDERS, reference_of
 from benchmarks.quality.runs import runs_of
-from benchmarks.quality.workloads import TIERS
+from benchmarks.quality.workloads import SETS
 
 
 @short_errors()
 def main(
-    tier: Literal["real", "awkward", "small"] = "real",
-    split: Literal["develop", "report"] = "report",
-    workload: Annotated[list[str] | None, typer.Option(help="These, and not a tier.")] = None,
+    set_: Annotated[Literal[tuple(SETS)], typer.Option("--set")] = "unseen-small",
+    workload: Annotated[list[str] | None, typer.Option(help="These, and not a set.")] = None,
     optimizer: Annotated[list[str] | None, typer.Option(help=", ".join(CONTENDERS))] = None,
     seeds: Annotated[int, typer.Option(min=1)] = 3,
     published: Annotated[bool, typer.Option(help="Show the runs behind the docs.")] = False,
@@ -26,16 +25,14 @@ def main(
     device: str | None = None,
     workers: int | None = None,
 ):
-    workloads, names = (
-        workload or list(TIERS[tier][split]),
-        optimizer or ["adlr-auto", "adlr-adamw"],
-    )
+    workloads, names = workload or list(SETS[set_]), optimizer or ["adlr-auto"]
     names = sorted({*names, *map(reference_of, names)})
     if published:
         runs = pd.read_csv(Path(__file__).with_name("published.csv"))
     else:
         where = Where(device, workers)
         runs = pd.DataFrame(row for w in workloads for row in runs_of(w, names, seeds, out, where))
+        runs.to_csv(out / "runs.csv", index=False, float_format="%.6g")
     runs = runs[runs.workload.isin(workloads) & runs.optimizer.isin(names) & (runs.seed <= seeds)]
     runs = tables.beside_references(runs)
     print(tables.summary(runs), tables.by_workload(runs), sep="\n\n")

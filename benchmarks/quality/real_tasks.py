@@ -21,7 +21,7 @@ TOKENS, SIDE = 16, 64  # in a labelled text, and of a picture
 WORDS = 2_000  # in the vocabulary of a language model that trains from scratch
 
 
-def _load(kind, name, lora=False, head=None, **options):
+def load(kind, name, lora=False, head=None, **options):
     """LoRA goes on every linear layer but the head, which trains whole if it is new."""
     model = pretrained.load(f"AutoModelFor{kind}", name, **options)
     layers = {
@@ -43,10 +43,11 @@ def _labelled_texts(name, pairs, held_out):
     return tuple(zip(*(data.split_rows(column, held_out) for column in columns), strict=True))
 
 
-def label_texts(name, pairs, examples=None, lora=False):
-    train, held_out = _labelled_texts(name, pairs, 1_000 if pairs is data.docstrings else 2_000)
+def label_texts(name, pairs, examples=None, lora=False, held_out=None):
+    count = held_out or (1_000 if pairs is data.docstrings else 2_000)
+    train, held_out = _labelled_texts(name, pairs, count)
     classes = int(train[2].max()) + 1
-    model = partial(_load, "SequenceClassification", name, lora, "classifier", num_labels=classes)
+    model = partial(load, "SequenceClassification", name, lora, "classifier", num_labels=classes)
     return tasks.classify(model, (train, held_out), examples)
 
 
@@ -58,21 +59,21 @@ def label_pictures(name, lora=False):
         pixels, labels = map(torch.stack, zip(*rows, strict=True))
         return {"pixel_values": F.interpolate(pixels, SIDE, mode="bilinear"), **resize}, labels
 
-    model = partial(_load, "ImageClassification", name, lora, "classifier", **options)
+    model = partial(load, "ImageClassification", name, lora, "classifier", **options)
     splits = (TensorDataset(*split) for split in data.cifar(shrink=1, held_out=2_000))
     return Task(model, *splits, collate=collate)
 
 
 def continue_texts(name, kind, examples=None, lora=False):
     train, held_out = data.windows(data.tokenised(name, data.text(kind)[:500_000]), 33, 200)
-    return tasks.next_token(partial(_load, "CausalLM", name, lora), train[:examples], held_out)
+    return tasks.next_token(partial(load, "CausalLM", name, lora), train[:examples], held_out)
 
 
 def finish_texts(name, kind, examples=None):
     """An encoder reads the first half of a passage, and a decoder writes the second."""
     train, held_out = data.windows(data.tokenised(name, data.text(kind)[:500_000]), 32, 400)
     splits = (rows.chunk(2, 1) for rows in (train[:examples], held_out))
-    return Task(partial(_load, "Seq2SeqLM", name), *splits)
+    return Task(partial(load, "Seq2SeqLM", name), *splits)
 
 
 def wide_gpt(width, depth, tied):

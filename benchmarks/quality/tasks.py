@@ -91,7 +91,7 @@ def autoencode_grey():
 
 def denoise(model, splits):
     def loss(model, x):
-        time, noise = torch.rand(len(x), 1, 1, 1), torch.randn_like(x)
+        time, noise = torch.rand_like(x[:, :1, :1, :1]), torch.randn_like(x)
         angle = time * torch.pi / 2
         return F.mse_loss(model(angle.cos() * x + angle.sin() * noise, time), noise)
 

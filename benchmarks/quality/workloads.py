@@ -1,4 +1,4 @@
-"""The workloads, in three tiers. Constants are chosen on the development halves alone."""
+"""The workloads, in sets. Nothing is chosen on the unseen sets or the sweeps."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +10,8 @@ from adlr.lab.task import Task
 from benchmarks.quality import awkward_tasks as awkward
 from benchmarks.quality import data, networks, ppo, tasks
 from benchmarks.quality import real_tasks as real
+from benchmarks.quality import unseen_networks as nets
+from benchmarks.quality import unseen_tasks as unseen
 
 
 class Workload(NamedTuple):
@@ -22,6 +24,7 @@ class Workload(NamedTuple):
     real_size: bool = False  # runs under bfloat16 autocast, where that is fast
     declared: int | None = None  # the length that optimizers are told, if the run stops earlier
     goal: str = "loss"  # or "accuracy": what a rival's grid picks its rate by
+    checks: int = 0  # on half of the held-out data; with none, all of it is scored at the end
 
 
 def fine_tuning(task, batch):
@@ -230,14 +233,64 @@ AWKWARD_REPORT = {
     "conv-gan": Workload(lambda: awkward.gan(awkward.conv_gan), 2_000, 32),
 }
 
-TIERS = {
-    "real": {"develop": REAL_DEVELOP, "report": REAL_REPORT},
-    "awkward": {"develop": AWKWARD_DEVELOP, "report": AWKWARD_REPORT},
-    "small": {"develop": SMALL_DEVELOP, "report": SMALL_REPORT},
+
+def checked(task, steps, batch, weight_decay=0.01, **settings):
+    return Workload(task, steps, batch, weight_decay, 1.0, checks=10, **settings)
+
+
+def checked_fine_tuning(task, steps, batch):
+    return checked(task, steps, batch, pretrained=True, real_size=True)
+
+
+def checked_from_scratch(task, steps, batch):
+    return checked(task, steps, batch, 0.1, real_size=True)
+
+
+UNSEEN_REAL = {
+    "albert-topics": checked_fine_tuning(unseen.name_topic, 100, 8),
+    "whisper-italian": checked_fine_tuning(unseen.transcribe, 100, 4),
+    "flan-german": checked_fine_tuning(lambda: unseen.translate(lora=False), 100, 8),
+    "flan-german-lora": checked_fine_tuning(lambda: unseen.translate(lora=True), 100, 8),
+    "bart-phonemes": checked_from_scratch(lambda: unseen.pronounce(nets.Bart), 300, 32),
+    "mixer-256": checked_from_scratch(
+        lambda: unseen.complete_glyphs(partial(nets.Mixer, 256, 4)), 300, 32
+    ),
+    "gru-512": checked_from_scratch(
+        lambda: unseen.next_byte(partial(nets.Gru, 512, 2), 24), 300, 16
+    ),
+    "u-net": checked_from_scratch(lambda: unseen.denoise_glyphs(nets.UNet), 300, 16),
 }
-WORKLOADS = {
-    name: workload
-    for tier in TIERS.values()
-    for half in tier.values()
-    for name, workload in half.items()
+
+UNSEEN_SMALL = {
+    "gru-phonemes": checked(lambda: unseen.pronounce(nets.AttendingGru), 600, 32),
+    "gru-german": checked(lambda: unseen.next_byte(partial(nets.Gru, 96, 1), 24), 800, 16),
+    "mixer-48": checked(lambda: unseen.complete_glyphs(partial(nets.Mixer, 48, 2)), 600, 32),
+    "wavenet": checked(unseen.next_sound, 800, 8),
+    "text-cnn": checked(unseen.sort_quotations, 1_500, 32),
+    "two-towers": checked(unseen.match_translations, 1_000, 128),
+    "tumours": checked(unseen.diagnose, 400, 16),
+    "flow": checked(unseen.model_glyphs, 1_200, 64),
 }
+
+
+def sweep(width, steps):
+    model = partial(networks.gpt, 16, width, 2, True, nets.BYTES, heads=width // 32, expansion=4)
+    return checked(lambda: unseen.next_byte(model, 16), steps, 8, 0.1)
+
+
+WIDTHS = {f"width-{width}": sweep(width, 300) for width in (64, 128, 256, 512, 1_024)}
+LENGTHS = {f"length-{steps}": sweep(32, steps) for steps in (100, 500, 2_500, 10_000, 50_000)}
+
+SETS = {
+    "unseen-real": UNSEEN_REAL,
+    "unseen-small": UNSEEN_SMALL,
+    "widths": WIDTHS,
+    "lengths": LENGTHS,
+    "real": REAL_REPORT,
+    "awkward": AWKWARD_REPORT,
+    "small": SMALL_REPORT,
+    "real-develop": REAL_DEVELOP,
+    "awkward-develop": AWKWARD_DEVELOP,
+    "small-develop": SMALL_DEVELOP,
+}
+WORKLOADS = {name: workload for some in SETS.values() for name, workload in some.items()}

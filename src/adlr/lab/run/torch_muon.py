@@ -1,10 +1,13 @@
 """torch's Muon as a rival for a whole model: it takes matrices alone, so AdamW gets the rest."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from adlr.tensors.hardware import has_fast_bfloat16
 from adlr.tensors.matrices import hidden_matrices, is_hidden_by_shape
 
 
@@ -37,8 +40,10 @@ class MuonWithAdamW:
     def step(self) -> None:
         for weight, view in self.views.items():
             view.grad = None if weight.grad is None else _matrix(weight.grad, weight)
-        for part in self.parts:
-            part.step()
+        muon, adamw = self.parts
+        with nullcontext() if has_fast_bfloat16(self.weights[0].device) else _InFloat32():
+            muon.step()
+        adamw.step()
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [part.state_dict() for part in self.parts]
@@ -46,6 +51,15 @@ class MuonWithAdamW:
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         for part, state in zip(self.parts, states, strict=True):
             part.load_state_dict(state)
+
+
+class _InFloat32(TorchFunctionMode):
+    """torch's Muon always iterates in bfloat16, which takes ten times as long if it is emulated."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.to and kwargs and kwargs.get("dtype") is torch.bfloat16:
+            kwargs = kwargs | {"dtype": torch.float32}
+        return func(*args, **kwargs or {})
 
 
 def _matrix(tensor: Tensor, weight: Tensor) -> Tensor:
