@@ -185,6 +185,28 @@ def zero_averaged_and_extended(kind, wrap=ZeroRedundancyOptimizer):
     return {"weights": average, "rates": train(net, optimizer, range(10, 15))}
 
 
+def validated(kind, how=None):
+    """Each rank scores half of the data, and the losses are made to turn after 20 steps."""
+    net, options = model(), {"pretrained": False} if kind in DRIFT_KINDS else {}
+    build = partial(KINDS[kind], **OPTIONS, **options)
+    if how == "fsdp1":
+        net = FullyShardedDataParallel(net, device_id=torch.device("cpu"))
+        build = partial(build, shard_group=net.process_group)
+    elif how == "fsdp2":
+        net = fully_shard(net, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = (ZeroRedundancyOptimizer if how == "zero" else lambda p, b: b(p))(
+        net.parameters(), build
+    )
+    data = [column.chunk(2)[dist.get_rank()] if how else column for column in batch(99)]
+    rates, losses = [], []
+    for start in range(0, 40, 10):
+        rates += train(net, optimizer, range(start, start + 10))
+        losses.append(adlr.validate(optimizer, net, lambda: loss_on(net, *data) + len(losses) // 2))
+    best = adlr.load_best(optimizer, net)
+    with torch.no_grad():
+        return {"rates": rates, "losses": losses, "best": best, "now": loss_on(net, *batch(99))}
+
+
 def tensor_parallel(kind, parallel=True):
     """A norm on a split sequence, then a layer split by columns and one by rows, on a sample."""
     torch.manual_seed(0)
@@ -234,6 +256,7 @@ SCENARIOS = {
     **{f.__name__: f for f in (fsdp1_wrapped_late, fsdp2_resumed_from_a_full_checkpoint)},
     **{f.__name__: f for f in (zero_averaged_and_extended, tensor_parallel)},
     **{f.__name__: f for f in (ddp, fsdp2, fsdp2_sampled, fsdp2_resumed, fsdp2_nan_on_one_rank)},
+    **{f"{how}_validated": partial(validated, how=how) for how in ("fsdp1", "fsdp2", "zero")},
     "zero": zero,
     "fsdp1": fsdp1,
     "fsdp1_original": partial(fsdp1, use_orig_params=True),
@@ -250,7 +273,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     seen = {}
     for name, scenario in SCENARIOS.items():
-        for kind in KINDS:
+        for kind in ("adamw", "wrapped") if name.endswith("validated") else KINDS:
             try:
                 seen[name, kind] = scenario(kind)
             except ValueError as error:

@@ -53,10 +53,22 @@ def test_the_average_is_the_weighted_mean_of_the_path(kind):
     for step in range(30):
         train(model, optimizer, [step])
         path.append(flat(model))
-    weights = (torch.arange(1.0, 31).double()[:, None] + torch.arange(4)).prod(1)
+    weights = (torch.arange(1.0, 31).double()[:, None] + torch.arange(8)).prod(1)
     with adlr.averaged(optimizer):
         torch.testing.assert_close(flat(model), weights @ torch.stack(path) / weights.sum())
     assert flat(model).equal(path[-1])
+
+
+def test_the_average_looks_far_back_at_first_and_ends_on_the_last_weights():
+    model, optimizer = setup("adamw", torch.float64, average=True, total_steps=120)
+    path = [flat(model) for step in range(30) if train(model, optimizer, [step])]
+    weights = (torch.arange(1.0, 31).double()[:, None] + torch.arange(2)).prod(1)
+    with adlr.averaged(optimizer):
+        torch.testing.assert_close(flat(model), weights @ torch.stack(path) / weights.sum())
+    train(model, optimizer, range(30, 120))
+    last = held_out(model)
+    with adlr.averaged(optimizer):
+        assert held_out(model) == pytest.approx(last, rel=0.01)
 
 
 def test_the_average_beats_the_last_weights(drift_kind):

@@ -130,6 +130,16 @@ def test_ranks_give_the_result_of_one_process(seen, scenario, alone, kind):
         torch.testing.assert_close(rank["weights"], expected["weights"])
 
 
+@pytest.mark.parametrize("how", ["fsdp1", "fsdp2", "zero"])
+@pytest.mark.parametrize("kind", ["adamw", "wrapped"])
+def test_ranks_share_their_validation_loss_and_their_best_weights(seen, how, kind):
+    first, second = seen(f"{how}_validated", kind)
+    assert (first["rates"], first["losses"]) == (second["rates"], second["losses"])
+    assert first["now"].item() == pytest.approx(first["best"]) == first["losses"][1]
+    if how != "fsdp1":  # which hides the shapes
+        assert first["losses"] == pytest.approx(ranks.validated(kind)["losses"], rel=1e-6)
+
+
 @pytest.mark.parametrize("module", ["zero.stage_1_and_2", "zero.stage3", "bf16_optimizer"])
 def test_a_step_from_within_deepspeed_is_refused(kind, module):
     model = ranks.model()

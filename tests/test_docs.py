@@ -26,9 +26,10 @@ def test_the_docstrings(name):
 def test_the_api_page():
     torch.manual_seed(0)
     names = {}
-    for heading in ("API", "`Adaptive`", "Functions", "Saved state"):
+    for heading in ("API", "Validation", "`Adaptive`", "Functions", "Saved state"):
         exec(examples("docs/api.md", heading)[0], names)
     assert names["loss"] < 0.5 * names["y"].var()
+    assert names["best"] < 0.5 * names["y"].var()
     assert adlr.current_lr(names["longer"]) == adlr.current_lr(names["optimizer"]) > 0
 
 

@@ -18,7 +18,8 @@ from snippets import run_recipe
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import adlr
-from adlr.integrations.transformers import log_applied_rate
+from adlr.integrations.lightning import KeepBest
+from adlr.integrations.transformers import keep_best, log_applied_rate
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -75,6 +76,56 @@ def test_lightning(tmp_path, kind, applied):
     resumed, logged_again = fit_lightning(tmp_path / "again", tmp_path / "0.ckpt", kind)
     assert logged_again == logged[100:]
     assert flat(resumed).equal(flat(model))
+
+
+class Overfitting(lightning.LightningModule):
+    """Twelve examples, and one check in each epoch of 20 steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.losses = network(), []
+
+    def training_step(self, data, index):
+        return loss_on(self.net, *batch(0, 12))
+
+    def validation_step(self, data, index):
+        self.losses += [] if self.trainer.sanity_checking else [held_out(self.net)]
+        self.log("val_loss", held_out(self.net))
+
+    def configure_optimizers(self):
+        return adlr.auto(self, total_steps=self.trainer.estimated_stepping_batches)
+
+
+def fit_overfitting(folder, checkpoint=None, monitor="val_loss"):
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(
+        folder, "{epoch}", "val_loss", save_top_k=-1
+    )
+    settings = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    trainer = lightning.Trainer(callbacks=[saver, KeepBest(monitor)], max_epochs=8, **settings)
+    loaders = (torch.utils.data.DataLoader(range(count)) for count in (20, 1))
+    trainer.fit(module := Overfitting(), *loaders, ckpt_path=checkpoint)
+    return module, saver.best_model_path
+
+
+def test_lightning_ends_on_the_best_weights_and_saves_those_that_it_scored(tmp_path):
+    module, best_path = fit_overfitting(tmp_path)
+    model, optimizer = setup("adamw", total_steps=160, average=True)
+    for expected in module.losses:
+        for _ in range(20):
+            optimizer.zero_grad()
+            loss_on(model, *batch(0, 12)).backward()
+            optimizer.step()
+        assert adlr.validate(optimizer, model, lambda: held_out(model)) == expected
+    assert held_out(module.net) == min(module.losses) < module.losses[-1]
+    assert flat(Overfitting.load_from_checkpoint(best_path)).equal(flat(module))
+    resumed, _ = fit_overfitting(tmp_path / "again", tmp_path / "epoch=3.ckpt")
+    assert resumed.losses == module.losses[4:]
+    assert flat(resumed).equal(flat(module))
+
+
+def test_lightning_names_a_score_that_is_not_logged(tmp_path):
+    with pytest.raises(ValueError, match=r"monitors 'loss', not among \['val_loss'\]"):
+        fit_overfitting(tmp_path, monitor="loss")
 
 
 def gpt2():
@@ -134,6 +185,43 @@ def test_transformers(tmp_path, variant, applied):
     assert [log["learning_rate"] for log in logs] == applied
     resumed, _ = fit_transformers(tmp_path / "again", variant, tmp_path / "checkpoint-30")
     assert flat(resumed).equal(flat(model))
+
+
+def fit_and_evaluate(folder, variant, checkpoint=None, **settings):
+    """It learns to count up, and is scored on counting that turns back."""
+    model, rows = gpt2(), (COUNTING, [torch.cat([row[:5], row[:5].flip(0)]) for row in COUNTING])
+    data, held = ([{"input_ids": row, "labels": row} for row in some] for some in rows)
+    settings |= {"max_steps": 60, "save_steps": 30, "eval_strategy": "steps", "eval_steps": 10}
+    args = transformers.TrainingArguments(folder, use_cpu=True, **settings)
+    if build := GIVEN.get(variant):
+        ours = {"optimizers": (build(model), None)}
+    else:
+        ours = {"optimizer_cls_and_kwargs": (adlr.AdLRAdamW, {})}
+    trainer = transformers.Trainer(model, args, train_dataset=data, eval_dataset=held[:20], **ours)
+    run_recipe("Keeping the best weights", trainer=trainer)
+    trainer.train(checkpoint)
+    return trainer, [log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log]
+
+
+@pytest.mark.parametrize("variant", ["full", "auto", "wrapped"])
+def test_transformers_ends_on_the_best_weights(tmp_path, variant):
+    trainer, losses = fit_and_evaluate(tmp_path, variant)
+    assert trainer.evaluate()["eval_loss"] == min(losses) < losses[-1]
+    resumed, again = fit_and_evaluate(tmp_path / "again", variant, tmp_path / "checkpoint-30")
+    assert again == losses
+    assert flat(resumed.model).equal(flat(trainer.model))
+
+
+def test_transformers_goes_by_the_metric_for_the_best_model(tmp_path):
+    settings = {"metric_for_best_model": "loss", "greater_is_better": True}
+    trainer, losses = fit_and_evaluate(tmp_path, "full", load_best_model_at_end=True, **settings)
+    assert trainer.evaluate()["eval_loss"] == max(losses)
+
+
+def test_transformers_needs_evaluations_to_keep_the_best(tmp_path):
+    trainer = transformers.Trainer(gpt2(), transformers.TrainingArguments(tmp_path, use_cpu=True))
+    with pytest.raises(ValueError, match="set eval_strategy"):
+        keep_best(trainer)
 
 
 @pytest.mark.parametrize("variant", ["full", "auto"])

@@ -168,12 +168,13 @@ def test_a_body_that_joins_late_anneals_from_its_own_full_rate():
     [
         (body, adlr.AdLRMuon),
         (lambda: body(depth=2), adlr.AdLRAdamW),
+        (lambda: nn.Sequential(nn.LSTM(8, 32), nn.Linear(32, 3)), adlr.AdLRMuon),
         (lambda: body(learnt=True).append(nn.Linear(128, 3)), adlr.AdLRAdamW),
         (lambda: body(depth=8, learnt=True).requires_grad_(False) + body(), adlr.AdLRAdamW),
         (lambda: body().to("meta"), adlr.AdLRAdamW),
         (with_lora, adlr.AdLRAdamW),
     ],
-    ids=["fresh", "shallow", "trained", "frozen body", "not loaded", "lora"],
+    ids=["fresh", "shallow", "recurrent", "trained", "frozen body", "not loaded", "lora"],
 )
 def test_auto_chooses(build, expected):
     optimizer = adlr.auto(build(), total_steps=7, weight_decay=0.1)

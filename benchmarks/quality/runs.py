@@ -62,4 +62,5 @@ def runs_of(name, optimizers, seeds, out, where):
             row["rate"] = cell.rate or max(run["curves"].get("lr", {"values": [0]})["values"])
             for key in ("loss", "accuracy"):
                 row[key] = score(run, ready.setup, f"test_{key}", best=True)
+            row["validation"] = score(run, ready.setup, "validation_loss", best=True)
             yield row | {key: run[key] for key in ("untrained", "seconds")}

@@ -1,11 +1,10 @@
-"""A running average of the weights, which stands in for annealing in a run with no known end."""
+"""A running average of the weights, which has less noise than the last ones."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import update_bn
@@ -13,32 +12,28 @@ from torch.optim.swa_utils import update_bn
 from adlr.tensors.buckets import Bucket, Buffers, zeros
 from adlr.tensors.kernels import blend
 from adlr.tensors.scalars import Flag, Scalar, where
-from adlr.tensors.shards import from_every_rank, is_flat_shard
+from adlr.tensors.shards import forget_gathered
 
 AVERAGE = "average"
-RECENCY = 4  # step t counts as t**4, so the average spans about the last fifth of the run
+# Step t counts as t to one of these powers. With no decay the average must be the final answer, and
+# spans the last tenth of the run. With one it can look back far, which helps against overfitting.
+RECENCY, RECENCY_WITH_DECAY = 8, 2
 
 
 def new_average(param: Tensor) -> Buffers:
     return {AVERAGE: zeros(param).copy_(param)}
 
 
-def update_averages(bucket: Bucket, step: Scalar, valid: Flag) -> None:
-    weight = where(valid, (RECENCY + 1) / (RECENCY + step), 0.0)
+def newest_share(step: Scalar, decay: Scalar, anneals: bool) -> Scalar:
+    """As the rate decays there is less noise to remove, and the average nears the last weights."""
+    power = where((decay < 1) | anneals, RECENCY_WITH_DECAY, RECENCY)
+    return (power + decay) / (power + decay * step)
+
+
+def update_averages(bucket: Bucket, share: Scalar, valid: Flag) -> None:
+    weight = where(valid, share, 0.0)
     for chunk in bucket.chunks():
         blend(chunk.buffers(AVERAGE), chunk.local(chunk.params), weight)
-
-
-@torch.no_grad()
-def put_averages(
-    params: list[Tensor], states: Mapping[Tensor, Buffers], shard_group: dist.ProcessGroup | None
-) -> None:
-    own = [index for index, param in enumerate(params) if AVERAGE in states.get(param, {})]
-    for index in own:
-        params[index].copy_(states[params[index]][AVERAGE])
-    if shard_group and not any(map(is_flat_shard, params)):  # ZeRO keeps each on one rank
-        for index, rank in from_every_rank([(i, shard_group.rank()) for i in own], shard_group):
-            dist.broadcast(params[index], group=shard_group, group_src=rank)
 
 
 @contextmanager
@@ -52,25 +47,37 @@ def restoring(tensors: list[Tensor]) -> Iterator[None]:
                 tensor.copy_(values)
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    return bool(_statistics(model))
+
+
 @contextmanager
-def ready_to_evaluate(model: nn.Module, batches: Iterable[Any] | None) -> Iterator[None]:
-    """Evaluation mode, and batch norm's statistics for the weights that the model has now."""
+def ready_to_evaluate(
+    model: nn.Module, batches: Iterable[Any] | None, renew: bool = True
+) -> Iterator[None]:
+    """Evaluation mode. It can `renew` batch norm's statistics for the model's present weights."""
     modes = {layer: layer.training for layer in model.modules()}
-    norms = [layer for layer in modes if isinstance(layer, _BatchNorm)]
-    statistics = [buffer for layer in norms for buffer in layer.buffers()]
+    statistics = _statistics(model) if renew else []
     if statistics and batches is None:
         raise ValueError("this model has batch norm: pass some training batches for its statistics")
     try:
         with restoring(statistics):
+            forget_gathered(model)
             if statistics:
                 update_bn(batches if batches is not None else [], _TakingDictionaries(model))
-                if not any(layer.num_batches_tracked for layer in norms):
+                if not any(count for count in _statistics(model) if count.ndim == 0):
                     raise ValueError("the batches for batch norm's statistics are empty")
             model.eval()
             yield
     finally:
+        forget_gathered(model)
         for layer, training in modes.items():
             layer.training = training
+
+
+def _statistics(model: nn.Module) -> list[Tensor]:
+    norms = [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
+    return [buffer for layer in norms for buffer in layer.buffers()]
 
 
 class _TakingDictionaries(nn.Module):

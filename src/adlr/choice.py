@@ -12,7 +12,7 @@ from adlr.state.shared import KEY
 from adlr.tensors.matrices import hidden_matrices
 
 CLASSES: dict[str, type[AdLRAdamW | AdLRMuon]] = {"AdLRAdamW": AdLRAdamW, "AdLRMuon": AdLRMuon}
-FEWEST_MATRICES = 3  # on shallower networks Muon gains little, and it cannot train a shallow GAN
+FEWEST_LAYERS = 3  # hidden ones of a plain MLP: Muon cannot train a GAN of shallower ones
 
 
 def auto(
@@ -27,7 +27,7 @@ def auto(
     Say how the run ends: give `total_steps`, or use a scheduler that decays, or set `average`.
 
     Args:
-        model: the module to train. With fewer than three hidden matrices it gets `AdLRAdamW`.
+        model: the module to train. An MLP with fewer than three hidden layers gets `AdLRAdamW`.
         weight_decay, pretrained, **options: as for `AdLRAdamW`; `total_steps` is among them.
 
     Example:
@@ -71,7 +71,9 @@ def _build(
 
 def _suits_muon(model: nn.Module, pretrained: bool | None) -> bool:
     hidden = hidden_matrices(model)
-    if pretrained or sum(weight.requires_grad for weight in hidden) < FEWEST_MATRICES:
+    free = {weight for weight in hidden if weight.requires_grad}
+    linear = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)}
+    if pretrained or (free <= linear and len(free) < FEWEST_LAYERS):
         return False
     # Frozen matrices count, since they may be the trained body. Quantised ones always are.
     if any(weight.is_meta or not weight.is_floating_point() for weight in hidden):

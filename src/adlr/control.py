@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from adlr import report
-from adlr.averaging import put_averages, ready_to_evaluate, restoring
+from adlr.averaging import AVERAGE, ready_to_evaluate, restoring
 from adlr.rule_optimizer import RuleOptimizer
 from adlr.state.shared import SharedState, load
 from adlr.tensors.buckets import members
+from adlr.tensors.shards import put_weights
 
 
 def current_lr(optimizer: Any) -> float:
@@ -80,7 +81,7 @@ def averaged(
         raise ValueError("averaged needs the model to run the batches through")
     params = [param for param, _ in members(optimizer.param_groups) if param.requires_grad]
     with restoring(params):
-        put_averages(params, inner.state, inner._keeper.shard_group)
+        put_weights(params, inner.state, AVERAGE, inner._keeper.shard_group)
         with ready_to_evaluate(model, batches) if model is not None else nullcontext():
             yield
 

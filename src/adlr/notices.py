@@ -73,12 +73,21 @@ def review(
 
 def say_no_end(shared: SharedState, rule: Rule, said: set[str]) -> None:
     """For a run whose `lr` will not decay."""
-    if not (shared["total_steps"] or shared["average"] or rule.starts_at_lr):
+    if not (shared["total_steps"] or shared["average"] or shared["keep_best"] or rule.starts_at_lr):
         message = (
             "adlr was given no end for this run, so it neither anneals nor averages, and the loss "
             "stays higher. Pass total_steps, or use a scheduler that decays, or pass average=True"
         )
         _say_once("no end", message, said)
+
+
+def say_best_is_gone() -> None:
+    message = (
+        "adlr starts anew to look for the best weights, since those that it kept no longer fit the "
+        "model or were not loaded. For torch.distributed.checkpoint to load them, build the "
+        "optimizer with keep_best=True"
+    )
+    warnings.warn(message, Notice, stacklevel=2)
 
 
 def _say_once(topic: str, message: str, said: set[str]) -> None:

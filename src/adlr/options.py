@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
     min_lr: float
     max_lr: float
     average: bool
+    keep_best: bool
     shard_group: dist.ProcessGroup | None
     capturable: bool
     # torch's, which change nothing: the step is always fused.

@@ -22,9 +22,10 @@ class Clock(NamedTuple):
     step: Scalar = 0.0
     peak_lr: Scalar = 0.0  # the largest `lr` at any step
     warm_up: Scalar = 0.0  # how far a scheduler's warm-up has come, from 0 to 1
-    factor: Scalar = 1.0  # the decay, ours or the scheduler's, from 1 to 0
+    factor: Scalar = 1.0  # the decay, ours or a scheduler's, from 1 to 0
     skipped: Scalar = 0.0  # steps with a gradient that was not finite,
     streak: Scalar = 0.0  # and how many of them came since the last step that was taken
+    plateau: Scalar = 1.0  # the decay that the last validation loss calls for
 
 
 def read_lrs(groups: list[Group], device: torch.device | None = None) -> list[Scalar]:
@@ -43,9 +44,10 @@ def tick(
     device = level.device if isinstance(level, Tensor) else None
     announced = reduce(maximum, [announced_lr(group, device) for group in groups])
     warm_up = where(rising, minimum(1.0, ratio(peak_lr, announced)), 1.0)
-    # The lower of the two decays holds. They never multiply.
-    factor = minimum(annealing(step, total_steps), ratio(level, peak_lr))
-    return Clock(clock.first_lr, step, peak_lr, warm_up, factor, clock.skipped), level
+    # The lowest decay holds. They never multiply.
+    factor = minimum(minimum(annealing(step, total_steps), ratio(level, peak_lr)), clock.plateau)
+    ticked = clock._replace(step=step, peak_lr=peak_lr, warm_up=warm_up, factor=factor, streak=0.0)
+    return ticked, level
 
 
 def schedule_level(clock: Clock, groups: list[Group], lrs: list[Scalar]) -> Scalar:
@@ -90,6 +92,11 @@ def annealing(step: Scalar, total_steps: int | None) -> Scalar:
         return 1.0
     left = (total_steps + 1 - step) / ((1 - HOLD) * total_steps)
     return where(step > total_steps, OVERTIME, minimum(1.0, left))
+
+
+def plateau(best_step: Scalar, step: Scalar) -> Scalar:
+    """It falls while the best loss ages, however often that is checked, and a new best lifts it."""
+    return where(step > best_step, maximum(OVERTIME, ratio(best_step, step) ** 2), 1.0)
 
 
 def _scalar(lr: Scalar, device: torch.device | None) -> Scalar:

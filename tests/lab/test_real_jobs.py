@@ -180,6 +180,19 @@ def test_averaged_weights_get_batch_norms_statistics_of_their_own(optimizer):
     assert result["test_loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
+@pytest.mark.parametrize("optimizer", ["adlr-auto", "torch.optim.RMSprop:drift"])
+def test_with_validation_data_the_best_weights_are_saved(optimizer):
+    model = "lambda: nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))"
+    splits = "(x, y), (x, 1 - y), validation=(x, 1 - y), minimize='loss'"
+    result, _ = trained(
+        f"f = lambda: Task({model}, {splits})", f"--steps 40 --optimizer {optimizer}"
+    )
+    names, model = rebuilt()
+    loss = nn.functional.cross_entropy(model(names["x"]), 1 - names["y"]).item()
+    assert loss == pytest.approx(min(result["curves"]["validation_loss"]["values"]), rel=1e-4)
+    assert loss < result["validation_loss"]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_loader_that_augments_resumes_with_the_same_numbers(workers, monkeypatch):
     body = f"""

@@ -54,6 +54,13 @@ class Direction:
     def stand_still(self, buckets: list[Bucket], lr: Scalar) -> None:
         """Is called in place of `apply` when no step is taken."""
 
+    def mode(self) -> str | None:
+        """`"train"` or `"eval"`, if the weights depend on a mode, as Schedule-Free's do."""
+        return None
+
+    def switch(self, mode: str) -> None:
+        """Changes that mode, if there is one."""
+
     def save(self, saved: StateDict) -> None:
         """Adds to a saved state what is not among the buffers."""
 

@@ -68,9 +68,12 @@ class Wrapped(Direction):
             after = after or [dict(group) for group in groups]
         _overwrite(groups, after or before)
 
+    def mode(self) -> str | None:
+        training = self.inner.param_groups[0].get("train_mode", True)
+        return ("train" if training else "eval") if hasattr(self.inner, "eval") else None
+
     @torch.no_grad()
     def switch(self, mode: str) -> None:
-        """Calls `train` or `eval`, if the inner optimizer has them as Schedule-Free does."""
         if action := getattr(self.inner, mode, None):
             with self._showing([param for param, _ in members(self.inner.param_groups)]):
                 action()

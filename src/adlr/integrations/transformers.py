@@ -1,9 +1,11 @@
-"""Transformers' `Trainer` logs its scheduler's `lr`, a mere multiplier. This logs the rate."""
+"""For Transformers' `Trainer`: logs the rate, and hands the optimizer the validation loss."""
 
 from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerState
 
+from adlr import validation
+from adlr.averaging import has_batch_norm
 from adlr.control import diagnostics, unwrap
 from adlr.notices import say_lr_is_no_rate, say_no_end
 from adlr.options import DEFAULT_LR
@@ -11,7 +13,7 @@ from adlr.rule_optimizer import RuleOptimizer
 
 
 def log_applied_rate(trainer: Trainer) -> None:
-    """Makes `learning_rate` the applied rate, and adds the rest of `adlr.diagnostics`.
+    """Logs the applied rate as `learning_rate`, not a multiplier, and adds `adlr.diagnostics`.
 
     It also makes `args.learning_rate` the optimizer's `lr`, against which a scheduler's `min_lr` is
     meant. Call it before training.
@@ -19,6 +21,38 @@ def log_applied_rate(trainer: Trainer) -> None:
     _take_learning_rate(trainer)
     # First in line, since TensorBoard and its like would otherwise have logged already.
     trainer.callback_handler.callbacks.insert(0, _AppliedRate())
+
+
+def keep_best(trainer: Trainer) -> None:
+    """Calls `adlr.validate` at each evaluation during training, and ends on the best weights.
+
+    It goes by `args.metric_for_best_model`, or else by the loss. Call it before training.
+    """
+    if trainer.args.eval_strategy == "no":
+        raise ValueError('keep_best needs evaluations: set eval_strategy to "steps" or "epoch"')
+    # Now, since a checkpoint is loaded before any callback is called.
+    model: Any = trainer.model
+    average = not has_batch_norm(model)
+    if trainer.optimizer:
+        validation.expect_validation(trainer.optimizer, average)
+    elif trainer.optimizer_cls_and_kwargs:
+        kind, settings = trainer.optimizer_cls_and_kwargs
+        trainer.optimizer_cls_and_kwargs = kind, {"keep_best": True, "average": average, **settings}
+    else:
+        raise TypeError("keep_best needs an adlr optimizer")
+    evaluate, metric = trainer._evaluate, trainer.args.metric_for_best_model or "loss"
+    key, sign = f"eval_{metric.removeprefix('eval_')}", -1 if trainer.args.greater_is_better else 1
+
+    def evaluate_and_validate(*args: Any, **kwargs: Any) -> dict[str, float]:
+        model: Any = trainer.model  # `model_init` builds another
+        with validation.scored_weights(trainer.optimizer, model):
+            if key not in (metrics := evaluate(*args, **kwargs)):
+                raise ValueError(f"set metric_for_best_model to one of {[*metrics]}, not {key!r}")
+            validation.validate(trainer.optimizer, model, sign * metrics[key])
+        return metrics
+
+    vars(trainer)["_evaluate"] = evaluate_and_validate  # no callback comes just before it
+    trainer.add_callback(_EndOnBest())
 
 
 def _take_learning_rate(trainer: Trainer) -> None:
@@ -34,6 +68,12 @@ def _take_learning_rate(trainer: Trainer) -> None:
         for group in optimizer.param_groups:
             group["lr"] = group["lr"] * factor
         say_lr_is_no_rate(optimizer.param_groups, DEFAULT_LR, optimizer._said)
+
+
+class _EndOnBest(TrainerCallback):
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if validation.has_best(kwargs["optimizer"]):
+            validation.load_best(kwargs["optimizer"], kwargs["model"])
 
 
 class _AppliedRate(TrainerCallback):

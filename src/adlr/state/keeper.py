@@ -1,5 +1,6 @@
 """Keeps an optimizer's state in step with its parameters, through changes, saving and loading."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,11 +11,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, StateDict
 
+from adlr import notices
 from adlr.averaging import AVERAGE, new_average
 from adlr.directions import Direction
 from adlr.options import require_supported
 from adlr.rules import Rule
 from adlr.schedule import FIRST_LR, announced_lr, note_first_lr
+from adlr.state import best
 from adlr.state.migration import from_plain_optimizer, upgrade
 from adlr.state.roster import Roster, signature
 from adlr.state.shared import (
@@ -46,7 +49,7 @@ class Keeper:
         self.roster = Roster()
         self.unread: Delivery | None = None  # the last step's sums, if it did not wait for them
         self._given_to_rule = {k: v for k, v in asdict(rule).items() if isinstance(v, bool)}
-        self._admission_due = True
+        self.admission_due = True
 
     def begin(self, groups: list[Group]) -> None:
         if not (first_lr := max(group[FIRST_LR] for group in groups)):
@@ -82,7 +85,7 @@ class Keeper:
         for group in groups:
             note_first_lr(group)
         self.roster.signatures = {param: signature(param) for param, _ in members(groups)}
-        self.roster.parts, self._admission_due = {}, True
+        self.roster.parts, self.admission_due = {}, True
         self.roster.forget()
 
     def prepare(self, optimizer: Optimizer) -> SharedState:
@@ -98,7 +101,7 @@ class Keeper:
                 "to capture this step in a CUDA graph, pass capturable=True and take one step first"
             )
         shared = self.shared(optimizer.param_groups)
-        if self._admission_due or shared["host_step"] == 0:
+        if self.admission_due or shared["host_step"] == 0:
             self.admit(optimizer)
         return shared
 
@@ -120,8 +123,11 @@ class Keeper:
         require_supported(training, self.shard_group)
         weights = sum(shards.from_every_rank([sum(w.numel() for w in training)], self.shard_group))
         begun = load(shared, "clock", self.rule).step > 0
-        everything = not begun or self._admission_due or weights != shared["weights"]
+        everything = not begun or self.admission_due or weights != shared["weights"]
         shared["weights"] = weights
+        veterans = [param for param in training if PART in states.get(param, {})]
+        if shared["best_loss"] < math.inf:
+            self._forget_best_if(best.is_incomplete(states, veterans), shared)
         for param, group in training.items():
             known, now = self.roster.signatures.get(param), signature(param)
             sorted_before = param in self.roster.parts and PART in states[param]
@@ -129,9 +135,15 @@ class Keeper:
                 resized = known is not None and known[0] != now[0]
                 self._refit(param, group, states[param], shared, begun, resized)
                 self.roster.signatures[param] = now
-        self._admission_due = shared["sort_anew"] = False
+        self.admission_due = shared["sort_anew"] = False
         self.roster.forget()
         self._assign_parts(optimizer, training, shared)
+
+    def _forget_best_if(self, incomplete: bool, shared: SharedState) -> None:
+        if any(shards.from_every_rank([incomplete], self.shard_group)):
+            shared["best_loss"] = math.inf
+            store(shared, "clock", load(shared, "clock", self.rule)._replace(plateau=1.0))
+            notices.say_best_is_gone()
 
     def _refit(
         self,
@@ -146,7 +158,8 @@ class Keeper:
             state.clear()
         stale = [] if shared["average"] else [AVERAGE]
         stale += [PART] if shared["sort_anew"] else []
-        for name in stale if begun else self.own_names():
+        anew = [name for name in self.own_names() if name != best.WEIGHTS]
+        for name in stale if begun else anew:
             state.pop(name, None)
         if ROUNDING_ERROR in state and param.element_size() > 2:
             del state[ROUNDING_ERROR]
@@ -155,7 +168,7 @@ class Keeper:
 
     def own_names(self) -> tuple[str, ...]:
         """The keys in a parameter's state that are not the direction's."""
-        return (PART, AVERAGE, ROUNDING_ERROR, *self.rule.buffer_names)
+        return (PART, AVERAGE, best.WEIGHTS, ROUNDING_ERROR, *self.rule.buffer_names)
 
     def _new_buffers(
         self, param: Tensor, group: Group, old: Buffers, shared: SharedState
@@ -165,6 +178,7 @@ class Keeper:
         yield self.rule.buffers(param, shared["weights"])
         yield new_rounding_error(param)
         yield new_average(param) if shared["average"] else {}
+        yield best.new_copy(param) if shared["keep_best"] else {}
 
     def _assign_parts(
         self, optimizer: Optimizer, training: dict[Tensor, Group], shared: SharedState

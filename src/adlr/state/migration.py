@@ -21,7 +21,7 @@ def upgrade(saved: Any, rule: Rule) -> SharedState:
     Format 1 has no parts and not all of the rule's buffers, so the next step makes them.
     """
     if saved["format"] == FORMAT:
-        current: SharedState = saved.copy()
+        current: SharedState = new_shared_state(saved["optimizer"], rule, 0.0) | saved
         current["numbers"] = {name: _renewed(part) for name, part in saved["numbers"].items()}
         return current
     old = dict(zip(CLOCK_1.split(), saved["clock"].tolist(), strict=True))

@@ -36,6 +36,10 @@ class SharedState(TypedDict):
     max_lr: float
     average: bool
     averaged_since: int  # the step after which the average began
+    keep_best: bool
+    best_loss: float  # on validation data
+    best_step: int
+    best_buffers: bytes | None  # the model's at that step
     adapt: bool
     sort_anew: bool  # whether the saved parts go against the constructor's `pretrained`
     host_step: int  # the host's count of steps: it times measurements without a read from the GPU
@@ -57,6 +61,10 @@ def new_shared_state(optimizer: str, rule: Rule, first_lr: float) -> SharedState
         max_lr=math.inf,
         average=False,
         averaged_since=0,
+        keep_best=False,
+        best_loss=math.inf,
+        best_step=0,
+        best_buffers=None,
         adapt=True,
         sort_anew=False,
         host_step=0,
@@ -76,6 +84,7 @@ def override(shared: SharedState, given: Mapping[str, Any], rule: Rule) -> None:
     if given.get("average") and not shared["average"]:
         shared["averaged_since"] = int(load(shared, "clock", rule).step)
     shared["average"] = bool(given.get("average", shared["average"]))
+    shared["keep_best"] |= bool(given.get("keep_best"))
     shared["total_steps"] = given.get("total_steps", shared["total_steps"])
     shared["max_lr"] = float(given.get("max_lr", max(shared["max_lr"], given.get("min_lr", 0))))
     shared["min_lr"] = float(given.get("min_lr", min(shared["min_lr"], shared["max_lr"])))

@@ -1,14 +1,15 @@
 """Weights that are spread over processes: DTensor (FSDP2), FSDP1 and ZeRO."""
 
 import math
+import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 DEEPSPEED = tuple(
@@ -167,6 +168,42 @@ def all_reduce(tensor: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp
     sent = tensor.cuda() if tensor.is_cpu and dist.get_backend(group) == "nccl" else tensor
     dist.all_reduce(sent, op, group)
     return sent.to(tensor.device)
+
+
+def mean_over_ranks(number: float, device: torch.device) -> float:
+    if not (dist.is_available() and dist.is_initialized() and (world := dist.group.WORLD)):
+        return number
+    share = torch.tensor(number / world.size(), dtype=torch.float64, device=device)
+    return all_reduce(share, world).item()
+
+
+@torch.no_grad()
+def put_weights(
+    params: list[Tensor],
+    states: Mapping[Tensor, Any],
+    name: str,
+    shard_group: dist.ProcessGroup | None,
+) -> None:
+    """Overwrites each parameter with the buffer of this name in its state, if it has one."""
+    own = [index for index, param in enumerate(params) if name in states.get(param, {})]
+    for index in own:
+        params[index].copy_(states[params[index]][name])
+    if shard_group and not any(map(is_flat_shard, params)):  # ZeRO keeps each on one rank
+        for index, rank in from_every_rank([(i, shard_group.rank()) for i in own], shard_group):
+            dist.broadcast(params[index], group=shard_group, group_src=rank)
+
+
+def forget_gathered(model: nn.Module) -> None:
+    """Drops the copies of the weights that autocast and FSDP keep after a forward pass."""
+    torch.clear_autocast_cache()
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for layer in model.modules():
+            if isinstance(layer, fsdp.FSDPModule):
+                layer.reshard()
+            elif isinstance(layer, fsdp.FullyShardedDataParallel) and layer._is_root is not None:
+                handle = layer._handle  # FSDP1 has no public call for this
+                if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
+                    fsdp._runtime_utils._reshard(layer, handle, True)
 
 
 def from_every_rank[Item](items: list[Item], group: dist.ProcessGroup | None) -> list[Item]:

@@ -52,8 +52,8 @@ def train(
                         store.write(out / store.CHECKPOINT, news.checkpoint)
                     show(news)
             if not trainer.diverged:
-                with trainer.evaluating():
-                    store.write(out / store.WEIGHTS, weights.serialise(trainer.model, setup.model))
+                with trainer.finished_model() as finished:
+                    store.write(out / store.WEIGHTS, weights.serialise(finished, setup.model))
             store.write_result(out, result := trainer.result())
     display.print_result(result, setup, out / store.RESULT)
 

@@ -131,11 +131,19 @@ def build(method: Method, model: nn.Module, setup: Setup) -> Any:
     options |= {k: tuple(v) if isinstance(v, list) else v for k, v in method.options.items()}
     options.pop("schedule", None)
     end: Any = {"total_steps": setup.horizon or setup.steps} if _is_drift(method) else {}
+    end |= {"keep_best": True, "average": True} if validates(method, setup) else {}
     if method.optimizer == "adlr":
         options["rule"] = method.rule
     elif method.rule and not issubclass(make, RuleOptimizer):
-        return adlr.Adaptive(make(params, **options), **end)
+        ours = {key: options.pop(key) for key in ("keep_best", "average") if key in options}
+        return adlr.Adaptive(make(params, **options), **end | ours)
     return make(params, **end | options)
+
+
+def validates(method: Method, setup: Setup) -> bool:
+    """Whether the run hands its validation scores to `adlr.validate`."""
+    possible = _is_drift(method) and setup.validation != 0 and setup.tests > 1
+    return possible and bool(method.options.get("keep_best", True))
 
 
 def schedule_of(method: Method, setup: Setup) -> Callable[[int], float] | None:

@@ -25,6 +25,7 @@ from adlr.lab.tasks.models.classifier import Classifier
 from adlr.lab.tasks.objective import CHANCE, Objective
 from adlr.lab.tasks.splits import Columns, Split
 from adlr.notices import NonFiniteGradientError
+from adlr.validation import has_best
 
 LOG_POINTS = 100
 STUCK = (10, 0.05)  # skipped steps, and their part of all so far, that mark divergence
@@ -73,6 +74,7 @@ class Trainer:
         self.weights = [list(part.parameters()) for part in parts]
         self.optimizers = [methods.build(run.method, part, run.setup) for part in parts]
         self._set_mode("train")
+        self.validates = methods.validates(run.method, run.setup)
         self.schedule = methods.schedule_of(run.method, run.setup)
         self.checks = _milestones(run.setup.steps, run.setup.tests)
         self.points = _milestones(run.setup.steps, LOG_POINTS) | self.checks
@@ -165,6 +167,10 @@ class Trainer:
             held_out = {name: split for name, split in self.splits.items() if name != "train"}
             with self.evaluating():
                 scores = {split: self._score(self.model, split) for split in {*held_out.values()}}
+                setup = self.run.setup
+                for optimizer in self.optimizers if self.validates else []:
+                    found = scores[self.splits["validation"]][setup.metric]
+                    adlr.validate(optimizer, self.model, -setup.sign * found)
             self.chance = scores[self.splits[self.run.setup.judged]].get(CHANCE)
             for name, split in held_out.items():
                 values |= {f"{name}_{k}": v for k, v in scores[split].items() if k != CHANCE}
@@ -189,7 +195,7 @@ class Trainer:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Puts in any averaged weights that the optimizer has, and batch norm's statistics."""
-        averages = self.run.method.options.get("average")
+        averages = self.run.method.options.get("average", self.validates)
         with ExitStack() as stack:
             stack.callback(self.model.train)
             stack.callback(self._set_mode, "train")
@@ -202,6 +208,14 @@ class Trainer:
                 with randomness.apart(0, device=self.device), self._autocast():
                     stack.enter_context(ready_to_evaluate(passing, batches))
             yield
+
+    @contextmanager
+    def finished_model(self) -> Iterator[nn.Module]:
+        """The model to save: as at its best validation check if adlr kept that, else as scored."""
+        with self.evaluating():
+            for optimizer in filter(has_best, self.optimizers if self.validates else []):
+                adlr.load_best(optimizer, self.model)
+            yield self.model
 
     def result(self) -> Result:
         setup, untrained = self.run.setup, self.chance

@@ -27,7 +27,7 @@ lazy from adlr.lab.run.trainer import News, Trainer, device_named
 
 PATIENCE = 0.5  # seconds; Windows cannot interrupt a longer wait
 WORKER_BYTES = 2**30  # a process with torch loaded
-MODEL_COPIES = 10  # weights, gradients and two moments, and a checkpoint of them on its way
+MODEL_COPIES = 14  # weights, gradients and four of state, and a checkpoint of them on its way
 DEATHS = 3  # in a row, with no checkpoint between them
 
 
