@@ -115,6 +115,12 @@ def mlp_gan():
     return nn.ModuleDict({"generator": networks.mlp(32, 128, 128, 196), "critic": critic})
 
 
+def deep_mlp_gan():
+    mlp = partial(networks.mlp, activation=lambda: nn.LeakyReLU(0.2))
+    players = {"generator": mlp(32, 64, 128, 128, 196), "critic": mlp(196, 128, 128, 64, 1)}
+    return nn.ModuleDict(players)
+
+
 def conv_gan():
     generator = nn.Sequential(
         *(nn.Linear(32, 16 * 49), nn.Unflatten(1, (16, 7, 7)), nn.BatchNorm2d(16), nn.ReLU()),

@@ -32,19 +32,24 @@ UNTUNED = {
     "dog": f"{HERE}.rivals.AveragedDoG,lr=1,schedule=None,reps_rel={{first_distance}},{L2}",
     "mechanic": f"{HERE}.rivals.Mechanic,lr=1,{DECAY}",
     "adlr-sgd": f"adlr,{L2}",
+    "adlr-adamw-for-gans": f"adlr-adamw,max_lr=3e-4,{DECAY}",
     **{name: f"{name},{DECAY}" for name in ("adlr-auto", "adlr-adamw", "adlr-muon")},
     **{f"adaptive-{k}": text.replace(",", ":drift,", 1) for k, (text, _) in WRAPPABLE.items()},
 }
 VARIANTS = {
-    "adlr-adamw-averaged": f"adlr-adamw,total_steps=None,average=true,{DECAY}",
-    "adlr-adamw-no-end": f"adlr-adamw,total_steps=None,{DECAY}",
-    "adlr-adamw-linear": f"adlr-adamw,total_steps=None,schedule=decay,{DECAY}",
+    "adlr-auto-no-validation": f"adlr-auto,keep_best=false,{DECAY}",
+    "adlr-auto-no-end": f"adlr-auto,total_steps=None,{DECAY}",
+    "adlr-auto-linear": f"adlr-auto,total_steps=None,schedule=decay,{DECAY}",
     "adlr-adamw-bfloat16": f"{HERE}.ablations.InBfloat16:drift,{DECAY}",
     **{f"without-{m}": f"{HERE}.ablations.Without:drift,mechanism={m!r},{DECAY}" for m in WITHOUT},
 }
 CONTENDERS = TUNED | {name: (text, None) for name, text in (UNTUNED | VARIANTS).items()}
+RIVALS, SELF_TUNING = ["adamw", "muon", "schedule-free"], ["prodigy", "schedule-free-2.5e-3"]
+CONTEST = ["adlr-auto", *RIVALS, *SELF_TUNING]
 
 
 def reference_of(name):
     """The optimizer by whose scores this one's are divided."""
-    return "adlr-adamw" if name in VARIANTS else name.partition("adaptive-")[2] or "adamw"
+    if name in VARIANTS:
+        return "adlr-auto" if name.startswith("adlr-auto") else "adlr-adamw"
+    return name.partition("adaptive-")[2] or "adamw"

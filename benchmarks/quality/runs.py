@@ -19,6 +19,7 @@ from adlr.tensors.hardware import has_fast_bfloat16
 from benchmarks.quality.contenders import CONTENDERS
 from benchmarks.quality.workloads import WORKLOADS
 
+PUBLISHED = Path(__file__).with_name("published.csv")
 L2_PER_DECAY = 0.01  # a decoupled decay of 0.05 stands for the customary L2 of 5e-4
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from benchmarks.quality.contenders import reference_of
+from benchmarks.quality.contenders import RIVALS, SELF_TUNING, reference_of
 from benchmarks.quality.workloads import WORKLOADS
 
 
@@ -12,9 +12,10 @@ def beside_references(runs):
     """A run is wrecked if it is no better than untrained, or gains under half the accuracy."""
     runs = runs.astype({"loss": float, "accuracy": float}).fillna({"loss": np.inf})
     runs["loss"] = runs.loss.clip(lower=1e-12)  # fitted data can give 0, which has no logarithm
-    theirs = runs.rename(columns={"optimizer": "over"})
-    runs = runs.assign(over=runs.optimizer.map(reference_of))
-    both = runs.merge(theirs, on=["workload", "over", "seed"], suffixes=("", "_theirs"))
+    theirs = runs.rename(columns={"optimizer": "over", "workload": "whole"})
+    whole = runs.workload.map(lambda name: WORKLOADS[name].against or name)
+    runs = runs.assign(over=runs.optimizer.map(reference_of), whole=whole)
+    both = runs.merge(theirs, on=["whole", "over", "seed"], suffixes=("", "_theirs"))
     both = both.fillna({"untrained_theirs": both.untrained})
     by_loss = both.workload.map(lambda name: WORKLOADS[name].goal == "loss")
     halfway = (both.untrained_theirs + both.accuracy_theirs) / 2
@@ -48,6 +49,22 @@ def summary(runs):
 
     rows = {name: row(own) for name, own in runs[runs.optimizer != runs.over].groupby("optimizer")}
     return pd.DataFrame(rows).T.to_markdown(disable_numparse=True)
+
+
+def contest(runs):
+    """`auto`'s loss over that of the tuned rival that validates best, and of untuned ones."""
+    rows, logs = {}, {}
+    for name, own in runs.dropna(subset="validation").groupby("workload"):
+        losses = np.log(own.pivot(index="seed", columns="optimizer", values="loss"))
+        if {"adlr-auto", *RIVALS} <= {*losses}:
+            validated = own[own.optimizer.isin(RIVALS)].groupby("optimizer").validation.mean()
+            losses["best tuned"] = losses[best := validated.idxmin()]
+            others = losses.filter(["best tuned", *SELF_TUNING])
+            logs[name] = others.rsub(losses["adlr-auto"], axis=0).dropna()
+            rows[name] = {"which is": best, **logs[name].apply(with_interval)}
+    if logs:
+        rows["mean"] = dict(pd.concat(logs).groupby("seed").mean().apply(with_interval))
+    return pd.DataFrame(rows).T.fillna("")
 
 
 def by_workload(runs):

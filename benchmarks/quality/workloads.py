@@ -25,6 +25,7 @@ class Workload(NamedTuple):
     declared: int | None = None  # the length that optimizers are told, if the run stops earlier
     goal: str = "loss"  # or "accuracy": what a rival's grid picks its rate by
     checks: int = 0  # on half of the held-out data; with none, all of it is scored at the end
+    against: str | None = None  # the longer workload on which its rivals run
 
 
 def fine_tuning(task, batch):
@@ -212,6 +213,7 @@ AWKWARD_DEVELOP = {
         64,
     ),
     "gan": Workload(lambda: awkward.gan(awkward.mlp_gan), 3_000, 64),
+    "deep-gan": Workload(lambda: awkward.gan(awkward.deep_mlp_gan), 3_000, 64),
 }
 
 AWKWARD_REPORT = {
@@ -273,6 +275,19 @@ UNSEEN_SMALL = {
 }
 
 
+def shortened(name, parts):
+    whole = UNSEEN_REAL[name]
+    return whole._replace(steps=whole.steps // parts, against=name)
+
+
+SHORTENED = {
+    f"{name}-{word}": shortened(name, parts)
+    for name, workload in UNSEEN_REAL.items()
+    for word, parts in (("third", 3), ("half", 2))
+    if not workload.pretrained
+}
+
+
 def sweep(width, steps):
     model = partial(networks.gpt, 16, width, 2, True, nets.BYTES, heads=width // 32, expansion=4)
     return checked(lambda: unseen.next_byte(model, 16), steps, 8, 0.1)
@@ -284,6 +299,7 @@ LENGTHS = {f"length-{steps}": sweep(32, steps) for steps in (100, 500, 2_500, 10
 SETS = {
     "unseen-real": UNSEEN_REAL,
     "unseen-small": UNSEEN_SMALL,
+    "shortened": SHORTENED,
     "widths": WIDTHS,
     "lengths": LENGTHS,
     "real": REAL_REPORT,
