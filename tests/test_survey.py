@@ -137,6 +137,17 @@ def test_one_odd_tensor_does_not_set_the_ceiling(scale):
     assert ceiling(nn.ModuleList([table, model])) == pytest.approx(ceiling(body()), rel=0.05)
 
 
+def test_a_large_embedding_table_moves_by_its_own_size():
+    parts = told(step(adlr.AdLRAdamW(nn.ModuleList([nn.Embedding(1_000, 32), body()])), 10))
+    assert parts["fresh embedding tables"][0] == 1
+    assert parts["fresh embedding tables"][1] > 10 * parts["fresh"][1]
+
+
+def test_a_small_table_or_one_with_no_other_layer_is_just_fresh():
+    assert counts(nn.ModuleList([nn.Embedding(256, 32), body()])) == {"fresh": 9}
+    assert counts(nn.ModuleList([nn.Embedding(1_000, 32), nn.Embedding(500, 32)])) == {"fresh": 2}
+
+
 @pytest.mark.parametrize("how", ["added", "unfrozen"])
 @pytest.mark.parametrize("held", [False, True])
 def test_a_body_that_joins_late_begins_afresh(how, held):

@@ -1,5 +1,6 @@
 """`drift` with one mechanism taken out at a time, as patches that last for one step."""
 
+import math
 from unittest import mock
 
 import torch
@@ -43,6 +44,7 @@ WITHOUT = {
     "damping": _start(damped=0.0),
     "growth": _start(fresh=0.0),
     "gentleness": _never_gentle,
+    "table-rate": lambda: mock.patch.object(survey, "TABLE_SIZE", math.inf),
     "head-rate": _one_part,
 }
 

@@ -8,10 +8,13 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from sklearn.feature_extraction.text import HashingVectorizer
+from torch.nn.utils.rnn import pad_sequence
 
 from adlr.lab.tasks.data import cifar10, idx
 
 STDLIB_SHA256 = "67b57e333edbb49846cffdb6993816cf92ba7be9540dd43cb5b7a730b2ec81ae"
+HASHES = 8_192
 PACKAGES = ("asyncio", "email", "logging", "multiprocessing", "unittest", "xml")
 DOCUMENTED = (
     *("asyncio/*", "email/*", "logging/*", "unittest/*", "importlib/*", "xml/*/*", "http/*"),
@@ -95,6 +98,21 @@ def glosses():
 def split_rows(rows, held_out):
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
     return rows[held_out:], rows[:held_out]
+
+
+def split_columns(columns, held_out):
+    return tuple(zip(*(split_rows(column, held_out) for column in columns), strict=True))
+
+
+def padded(rows, value):
+    return pad_sequence([torch.tensor(row) for row in rows], True, value)
+
+
+@cache
+def bags(texts, length):
+    """The words of each text, hashed, and padded with 0."""
+    counts = HashingVectorizer(n_features=HASHES - 1).transform(texts)
+    return padded([[int(word) + 1 for word in row.indices[:length]] or [0] for row in counts], 0)
 
 
 def windows(tokens, length, held_out):

@@ -40,7 +40,7 @@ def _labelled_texts(name, pairs, held_out):
     options = {"truncation": True, "max_length": TOKENS, "padding": True, "return_tensors": "pt"}
     encoded = AutoTokenizer.from_pretrained(name)(list(texts), **options)
     columns = encoded.input_ids, encoded.attention_mask, torch.tensor(labels)
-    return tuple(zip(*(data.split_rows(column, held_out) for column in columns), strict=True))
+    return data.split_columns(columns, held_out)
 
 
 def label_texts(name, pairs, examples=None, lora=False, held_out=None):

@@ -115,8 +115,19 @@ def _words(kind):
     return data.frequent(torch.tensor(numbers), VOCABULARY)[0]
 
 
-def next_word():
-    model = partial(networks.gpt, 16, 64, 1, tied=True, tokens=VOCABULARY)
+def sort_glosses(*widths):
+    """From a bag of hashed words, in a table as torch initialises it."""
+
+    def model():
+        table = torch.nn.EmbeddingBag(data.HASHES, widths[0], padding_idx=0)
+        return torch.nn.Sequential(table, networks.mlp(*widths, 26))
+
+    texts, labels = zip(*data.glosses(), strict=True)
+    return classify(model, data.split_columns((data.bags(texts, 16), torch.tensor(labels)), 2_000))
+
+
+def next_word(tied=True):
+    model = partial(networks.gpt, 16, 64, 1, tied=tied, tokens=VOCABULARY)
     return next_token(model, *data.windows(_words("code"), 17, 600))
 
 

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from scipy.io import wavfile
 from scipy.signal import resample_poly
-from torch.nn.utils.rnn import pad_sequence
 
 TOPICS = ("art", "computers", "definitions", "education", "law", "men-women", "politics")
 TOPICS += ("science", "songs-poems", "work")
@@ -91,7 +90,3 @@ def speech():
     """All those prompts in a row at 8 kHz, in 128 levels of a mu-law."""
     sound = F.avg_pool1d(torch.cat([sound for sound, _ in prompts()])[None], 2)[0].clamp(-1, 1)
     return (63.5 + 63.5 * sound.sign() * (127 * sound.abs()).log1p() / 4.8521).round().long()
-
-
-def padded(rows, value):
-    return pad_sequence([torch.tensor(row) for row in rows], True, value)

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.quality.data import HASHES
 from benchmarks.quality.networks import Residual, mlp
 
-LETTERS, PHONEMES, BYTES, HASHES = 27, 41, 256, 8_192
+LETTERS, PHONEMES, BYTES = 27, 41, 256
 
 
 class Bart(nn.Module):

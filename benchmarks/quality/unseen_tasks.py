@@ -1,6 +1,6 @@
 """Tasks whose families of networks, and whose data, had no part in the design of the rule."""
 
-from functools import cache, partial
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +16,8 @@ ALBERT, WHISPER, FLAN = "albert/albert-base-v2", "openai/whisper-tiny", "google/
 SECONDS, IGNORED = 2, -100
 
 
-def _splits(columns, held_out):
-    return tuple(zip(*(data.split_rows(column, held_out) for column in columns), strict=True))
-
-
 def _named(names, columns, held_out):
-    return (dict(zip(names, split, strict=True)) for split in _splits(columns, held_out))
+    return (dict(zip(names, split, strict=True)) for split in data.split_columns(columns, held_out))
 
 
 def name_topic():
@@ -35,8 +31,8 @@ def translate(lora):
     german, english = zip(*unseen.translations(), strict=True)
     pairs = zip(tokenizer(list(german)).input_ids, tokenizer(list(english)).input_ids, strict=True)
     sources, targets = zip(*[pair for pair in pairs if max(map(len, pair)) <= 14], strict=True)
-    inputs = unseen.padded(sources, 0)
-    columns = inputs, (inputs != 0).long(), unseen.padded(targets, IGNORED)
+    inputs = data.padded(sources, 0)
+    columns = inputs, (inputs != 0).long(), data.padded(targets, IGNORED)
     splits = _named(("input_ids", "attention_mask", "labels"), columns, 240)
     return Task(partial(real_tasks.load, "Seq2SeqLM", FLAN, lora), *splits)
 
@@ -62,7 +58,7 @@ def transcribe():
     )
     labels = [row[1:13] for row in processor.tokenizer(list(texts)).input_ids]
     spectra = torch.stack([*map(torch.tensor, features.input_features)])
-    columns = spectra, unseen.padded(labels, IGNORED)
+    columns = spectra, data.padded(labels, IGNORED)
     return Task(_whisper, *_named(("input_features", "labels"), columns, 100))
 
 
@@ -70,7 +66,9 @@ def pronounce(model):
     """An encoder reads a word's letters, and a decoder gives its phonemes."""
     letters, phonemes = unseen.pronunciations()
     before = F.pad(phonemes[:, :-1], (1, 0), value=nets.PHONEMES - 1)
-    return Task(model, *_splits((letters, before, phonemes.where(before != 0, IGNORED)), 1_000))
+    return Task(
+        model, *data.split_columns((letters, before, phonemes.where(before != 0, IGNORED)), 1_000)
+    )
 
 
 def next_byte(model, length):
@@ -96,20 +94,11 @@ def complete_glyphs(model):
     return tasks.by_loss(model, loss, *data.split_rows(unseen.glyphs(), 1_000))
 
 
-@cache
-def _bags(texts, length):
-    """The words of each text, hashed, and padded with 0."""
-    from sklearn.feature_extraction.text import HashingVectorizer
-
-    counts = HashingVectorizer(n_features=nets.HASHES - 1).transform(texts)
-    return unseen.padded(
-        [[int(word) + 1 for word in row.indices[:length]] or [0] for row in counts], 0
-    )
-
-
 def sort_quotations():
     texts, topics = zip(*unseen.quotations(), strict=True)
-    return Task(nets.TextCnn, *_splits((_bags(texts, 24), torch.tensor(topics)), 1_200))
+    return Task(
+        nets.TextCnn, *data.split_columns((data.bags(texts, 24), torch.tensor(topics)), 1_200)
+    )
 
 
 def match_translations():
@@ -118,15 +107,15 @@ def match_translations():
     def loss(model, pair):
         return F.cross_entropy(model(*pair), torch.arange(len(pair[0]), device=pair[0].device))
 
-    sides = [_bags(side, 10) for side in zip(*unseen.translations(), strict=True)]
-    return Task(nets.Towers, *_splits(sides, 2_048), batch_loss=loss)
+    sides = [data.bags(side, 10) for side in zip(*unseen.translations(), strict=True)]
+    return Task(nets.Towers, *data.split_columns(sides, 2_048), batch_loss=loss)
 
 
 def diagnose():
     """Thirty measurements of a tumour (Wolberg, Street and Mangasarian), on a wide network."""
     x, y = map(torch.tensor, load_breast_cancer(return_X_y=True))
     model = partial(networks.mlp, 30, 128, 128, 128, 128, 2, activation=nn.SELU)
-    return Task(model, *_splits((((x - x.mean(0)) / x.std(0)).float(), y), 360))
+    return Task(model, *data.split_columns((((x - x.mean(0)) / x.std(0)).float(), y), 360))
 
 
 def model_glyphs():

@@ -1,7 +1,7 @@
 """Saved state of earlier formats and of plain optimizers, brought up to date."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from torch.optim.optimizer import StateDict
 
@@ -21,9 +21,7 @@ def upgrade(saved: Any, rule: Rule) -> SharedState:
     Format 1 has no parts and not all of the rule's buffers, so the next step makes them.
     """
     if saved["format"] == FORMAT:
-        current: SharedState = new_shared_state(saved["optimizer"], rule, 0.0) | saved
-        current["numbers"] = {name: _renewed(part) for name, part in saved["numbers"].items()}
-        return current
+        return _completed(saved, rule)
     old = dict(zip(CLOCK_1.split(), saved["clock"].tolist(), strict=True))
     kept = {name: value for name, value in old.items() if name in Clock._fields}
     clock = Clock(**kept, warm_up=min(1.0, old["peak_lr"] / old["first_lr"]))
@@ -38,6 +36,14 @@ def upgrade(saved: Any, rule: Rule) -> SharedState:
     shared.update(settings)
     shared["options"] = {k: v for k, v in saved.get("options", {}).items() if hasattr(rule, k)}
     return shared
+
+
+def _completed(saved: Any, rule: Rule) -> SharedState:
+    """Format 2 has gained fields and parts, which begin as in a new run."""
+    new: Any = new_shared_state(saved["optimizer"], rule, 0.0)
+    numbers = {name: _renewed(part) for name, part in saved["numbers"].items()}
+    by_part = {name: new[name] | saved[name] for name in ("tensors", "top_share")}
+    return cast(SharedState, new | saved | by_part | {"numbers": new["numbers"] | numbers})
 
 
 def _renewed(numbers: Any) -> Any:

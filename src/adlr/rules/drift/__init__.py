@@ -31,6 +31,7 @@ DESCRIPTIONS = {
     "fresh": "Weights taken as fresh",
     "trained": "Weights taken as trained",
     "adapters": "Weights taken as low-rank adapters",
+    "tables": "Weights taken as fresh embedding tables",
 }
 
 

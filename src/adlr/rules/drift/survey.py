@@ -1,4 +1,4 @@
-"""What the weights are, read from the weights themselves: trained, adapters or fresh."""
+"""What the weights are, read from the weights themselves: trained, adapters, tables or fresh."""
 
 import math
 from collections import Counter
@@ -13,14 +13,15 @@ from adlr.tensors.hardware import without_autocast
 from adlr.tensors.matrices import is_matrix, looks_stacked
 from adlr.tensors.shards import placement, whole
 
-PARTS = ("fresh", "trained", "adapters")
-FRESH, TRAINED, ADAPTERS = range(3)
+PARTS = ("fresh", "trained", "adapters", "tables")
+FRESH, TRAINED, ADAPTERS, TABLES = range(4)
 
 CORNER = (256, 4_096)  # of a matrix: plenty to show structure, at a cost that is bounded
 SIGNIFICANT = 12  # standard deviations; independent draws stay under 4 in each of three tests
 ADAPTER_ASPECT, ADAPTER_RANK, ADAPTER_COUNT = 4, 256, 4
 FEWEST_GAINS = 16  # so many weights are all positive by design, and not by chance
 DEFAULT_SIZE = 1 / math.e  # of torch's initial weights, over the root of the fan-in
+TABLE_SHAPE, TABLE_SIZE = (256, 4), 0.4  # a table has more; a standard normal has a size of 0.53
 BLANK = 0.1  # of that: weights this small say nothing of how far they must go
 
 
@@ -38,6 +39,11 @@ class Facts(NamedTuple):
     @property
     def width(self) -> int:
         return min(self.shape[:2])
+
+    @property
+    def size(self) -> float:
+        """The geometric mean of the weights that are not 0."""
+        return math.exp(self.log_sum / self.nonzero) if self.nonzero else 0.0
 
 
 class Extent(NamedTuple):
@@ -138,7 +144,21 @@ def sort(everyone: list[Facts], pretrained: bool | None) -> dict[Facts, int]:
         part = guess(facts)
         return majority if overruled and facts.part is None and part != ADAPTERS else part
 
-    return {facts: decide(facts) for facts in everyone}
+    parts = {facts: decide(facts) for facts in everyone}
+    fresh = [facts for facts in matrices if parts[facts] == FRESH]
+    tables = [facts for facts in fresh if facts.part is None and _is_table(facts)]
+    return parts | dict.fromkeys(tables if len(tables) < len(fresh) else [], TABLES)
+
+
+def _is_table(facts: Facts) -> bool:
+    """`nn.Embedding` starts as a standard normal, far larger than layers, and rows move rarely."""
+    rows, columns, *others = facts.shape
+    return (
+        not others
+        and rows > TABLE_SHAPE[0]
+        and columns > TABLE_SHAPE[1]
+        and facts.size > TABLE_SIZE
+    )
 
 
 def _is_thin(facts: Facts) -> bool:
@@ -164,7 +184,7 @@ def extent(members: list[Facts], part: int) -> Extent:
         matrices = [Facts((side, side), weights, True, logs, nonzero, False, part)]
     sizes, defaults = [], []
     for facts in matrices:
-        size = math.exp(facts.log_sum / facts.nonzero) if facts.nonzero else 0.0
+        size = facts.size
         defaults.append(default := DEFAULT_SIZE / math.sqrt(math.prod(facts.shape[1:])))
         if part == TRAINED and size > 0:
             sizes.append(size)
