@@ -218,6 +218,14 @@ def test_transformers_goes_by_the_metric_for_the_best_model(tmp_path):
     assert trainer.evaluate()["eval_loss"] == max(losses)
 
 
+def test_a_second_training_is_not_held_to_the_best_of_the_first(tmp_path):
+    trainer, first = fit_and_evaluate(tmp_path, "full")
+    trainer.eval_dataset = [{"input_ids": row.flip(0), "labels": row.flip(0)} for row in COUNTING]
+    trainer.train()
+    second = [log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log]
+    assert trainer.evaluate()["eval_loss"] == min(second) > min(first)
+
+
 def test_transformers_needs_evaluations_to_keep_the_best(tmp_path):
     trainer = transformers.Trainer(gpt2(), transformers.TrainingArguments(tmp_path, use_cpu=True))
     with pytest.raises(ValueError, match="set eval_strategy"):

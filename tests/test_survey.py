@@ -143,6 +143,16 @@ def test_a_large_embedding_table_moves_by_its_own_size():
     assert parts["fresh embedding tables"][1] > 10 * parts["fresh"][1]
 
 
+def test_a_lower_lr_still_slows_a_table():
+    def distance(lr):
+        model, table = body(), nn.Embedding(1_000, 32)
+        before = table.weight.detach().clone()
+        step(adlr.AdLRAdamW([{"params": model.parameters()}, {"params": table.weight, "lr": lr}]))
+        return (table.weight - before).norm().item()
+
+    assert distance(1e-4) == pytest.approx(distance(1e-3) / 10, rel=0.01)
+
+
 def test_a_small_table_or_one_with_no_other_layer_is_just_fresh():
     assert counts(nn.ModuleList([nn.Embedding(256, 32), body()])) == {"fresh": 9}
     assert counts(nn.ModuleList([nn.Embedding(1_000, 32), nn.Embedding(500, 32)])) == {"fresh": 2}
@@ -274,4 +284,5 @@ def test_a_norms_gains_do_not_pass_for_large_weights():
 
 def test_a_narrow_transformer_is_no_adapter():
     layers = nn.Sequential(*[nn.TransformerEncoderLayer(64, 4) for _ in range(2)])
-    assert counts(nn.Sequential(nn.Embedding(1_000, 64), layers)).keys() == {"fresh"}
+    parts = counts(nn.Sequential(nn.Embedding(1_000, 64), layers))
+    assert parts.keys() == {"fresh", "fresh embedding tables"}

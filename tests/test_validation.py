@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import adlr
 from adlr.notices import Notice
+from adlr.validation import end_on_best
 
 
 def check_after_each(model, optimizer, losses, start=0):
@@ -176,6 +177,67 @@ def test_weights_that_join_later_go_back_to_where_they_were():
     check_after_each(model, optimizer, [2], start=1)
     adlr.load_best(optimizer, model)
     assert flat(model).equal(weights[0])
+
+
+def test_weights_that_another_optimizer_trains_and_odd_buffers_are_kept_too():
+    model = network()
+    model.register_buffer("graph", torch.eye(3).to_sparse())
+    model.register_buffer("late", None)
+    model.register_buffer("growing", torch.ones(1))
+    optimizer, before = adlr.AdLRAdamW(model[0], total_steps=9), flat(model)
+    adlr.validate(optimizer, torch.compile(model), 1)
+    model[2].weight.data += 1
+    model.graph, model.late, model.growing = 2 * model.graph, torch.ones(2), torch.zeros(5)
+    adlr.load_best(optimizer, model)
+    assert flat(model).equal(before)
+    assert (model.graph.to_dense().trace(), model.growing.tolist()) == (3, [1])
+    with pytest.raises(ValueError, match="not the model that was validated"):
+        adlr.load_best(optimizer, network())
+
+
+def test_a_weight_that_seldom_has_a_gradient_is_averaged_over_all_steps():
+    often, seldom = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(2))
+    optimizer = adlr.AdLRAdamW([often, seldom], average=True)
+    for step in range(60):
+        often.grad, seldom.grad = torch.ones(2), torch.ones(2) if step < 20 else None
+        optimizer.step()
+    last = flat([seldom])
+    with adlr.averaged(optimizer):
+        torch.testing.assert_close(flat([seldom]), last, rtol=1e-3, atol=0)
+
+
+def test_the_first_call_moves_no_buffer_that_a_cuda_graph_could_hold(class_kind):
+    model, optimizer = setup(class_kind, average=True)
+    train(model, optimizer, 3)
+    before = dict(optimizer.state[model[2].weight])
+    adlr.validate(optimizer, model, lambda: 1)
+    assert all(optimizer.state[model[2].weight][name] is before[name] for name in before)
+
+
+def test_a_check_before_any_training_does_not_choke_the_run():
+    model, optimizer = setup("adamw", min_lr=0.01, max_lr=0.01, keep_best=True)
+    adlr.validate(optimizer, model, 1)
+    assert check_after_each(model, optimizer, [2, 2])[1][-1] == pytest.approx(0.01)
+
+
+def test_dropping_steps_of_a_run_that_was_improving_is_said():
+    model, optimizer = setup("adamw", total_steps=60)
+    check_after_each(model, optimizer, [2, 1])
+    train(model, optimizer, 7)
+    last = flat(model)
+    end_on_best(optimizer, model)
+    assert flat(model).equal(last)
+    with pytest.warns(Notice, match="drops the last 7 steps"):
+        adlr.load_best(optimizer, model)
+
+
+def test_after_forgetting_other_weights_are_scored_as_they_are():
+    model, optimizer = setup("adamw", total_steps=60)
+    check_after_each(model, optimizer, [lambda: 0, lambda: 1])
+    model.load_state_dict(network(seed=1).state_dict())
+    adlr.forget_best(optimizer)
+    adlr.validate(optimizer, model, lambda: held_out(model))
+    assert adlr.load_best(optimizer, model) == held_out(network(seed=1))
 
 
 def test_before_the_first_step_and_under_inference_mode(kind):

@@ -13,7 +13,7 @@ from adlr.adaptive import Adaptive
 from adlr.choice import auto
 from adlr.control import averaged, current_lr, diagnostics, explain, set_adapting
 from adlr.optimizers import AdLR, AdLRAdamW, AdLRMuon
-from adlr.validation import load_best, validate
+from adlr.validation import forget_best, load_best, validate
 
 __version__ = "0.2.0"
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "current_lr",
     "diagnostics",
     "explain",
+    "forget_best",
     "load_best",
     "set_adapting",
     "validate",

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from adlr import report
-from adlr.averaging import AVERAGE, ready_to_evaluate, restoring
+from adlr.averaging import AVERAGE
+from adlr.evaluation import ready_to_evaluate, restoring
 from adlr.rule_optimizer import RuleOptimizer
 from adlr.state.shared import SharedState, load
 from adlr.tensors.buckets import members

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adlr.rules import Rule
-from adlr.schedule import FIRST_LR, OVERTIME
+from adlr.schedule import FIRST_LR, TRICKLE
 from adlr.state.shared import SharedState, load
 from adlr.tensors import hardware
 from adlr.tensors.buckets import Group
@@ -67,7 +67,7 @@ def review(
             f"now {_culprits(groups, names)}. {ADVICE}"
         )
     if total and clock.step + uncounted > total:
-        message = f"this step is past total_steps={total}: training goes on at {OVERTIME:.0%} "
+        message = f"this step is past total_steps={total}: training goes on at {TRICKLE:.0%} "
         _say_once("past the end", f"{message}of the rate at most", said)
 
 
@@ -88,6 +88,14 @@ def say_best_is_gone() -> None:
         "optimizer with keep_best=True"
     )
     warnings.warn(message, Notice, stacklevel=2)
+
+
+def say_steps_are_unchecked(count: int) -> None:
+    message = (
+        f"load_best drops the last {count:,} steps, which were not validated although the loss was "
+        "still falling. Call validate after the last step"
+    )
+    warnings.warn(message, Notice, stacklevel=3)
 
 
 def _say_once(topic: str, message: str, said: set[str]) -> None:

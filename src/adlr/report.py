@@ -41,11 +41,11 @@ def words(groups: list[Group], shared: SharedState, rule: Rule) -> str:
         rate, count = _rate(groups, shared, rule, state), shared["tensors"][part]
         lines.append(f"{what} ({count} tensor{'s' * (count != 1)}) move at {rate:.2g}: {why}.")
     if clock.factor < 1:
-        causes = {clock.plateau: "The validation loss", annealing(clock.step, total): "Annealing"}
-        cause = causes.get(clock.factor, "The scheduler")
+        cause = "Annealing" if clock.factor == annealing(clock.step, total) else "The scheduler"
+        cause = "The validation loss" if clock.factor == clock.plateau else cause
         lines.append(f"{cause} has brought the rate down to {clock.factor:.0%}.")
-    if (loss := shared["best_loss"]) < math.inf:
-        lines.append(f"The best validation loss, {loss:.4g}, was at step {shared['best_step']:,}.")
+    if (best := shared["best"])["loss"] < math.inf:
+        lines.append(f"The best validation loss, {best['loss']:.4g}, was at step {best['step']:,}.")
     if clock.skipped:
         lines.append(f"Steps skipped for NaN or infinite gradients: {clock.skipped:,.0f}.")
     return "\n".join(lines)

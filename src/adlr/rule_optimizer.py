@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from adlr import notices, report, schedule
-from adlr.averaging import newest_share, update_averages
+from adlr.averaging import update_averages, weight_of_step
 from adlr.directions import Direction
 from adlr.options import DEFAULT_LR, Options, checked_options, require_valid_group
 from adlr.rules import Measurement, Rule, Run
@@ -160,8 +160,8 @@ class RuleOptimizer(Optimizer):
         direction.apply([(m.bucket, rates[m.part] * m.share) for m in assignments], valid)
         if shared["average"]:
             age, anneals = clock.step - shared["averaged_since"], bool(shared["total_steps"])
-            for item in assignments:
-                update_averages(item.bucket, newest_share(age, clock.factor, anneals), valid)
+            weight = where(valid, weight_of_step(age, clock.factor, anneals), 0.0)
+            update_averages(buckets or [], groups, self.state, weight)
         if keeper.unread and before.streak:  # an error must find the gradients that caused it
             keeper.catch_up()
         return True

@@ -10,7 +10,7 @@ from adlr.tensors.buckets import Group
 from adlr.tensors.scalars import Flag, Scalar, clamp, maximum, minimum, ratio, where
 
 HOLD = 0.25  # the part of `total_steps` before the annealing starts
-OVERTIME = 0.05  # the multiplier past `total_steps`
+TRICKLE = 0.05  # the multiplier past `total_steps`, and after a long plateau
 OPEN_END = (1_000, 10)  # with no sign of an end, a run lasts 1,000 steps or 10 times its age
 FIRST_LR = "first_lr"  # a group's key for the `lr` that it came with
 
@@ -91,12 +91,12 @@ def annealing(step: Scalar, total_steps: int | None) -> Scalar:
     if total_steps is None:
         return 1.0
     left = (total_steps + 1 - step) / ((1 - HOLD) * total_steps)
-    return where(step > total_steps, OVERTIME, minimum(1.0, left))
+    return where(step > total_steps, TRICKLE, minimum(1.0, left))
 
 
-def plateau(best_step: Scalar, step: Scalar) -> Scalar:
-    """It falls while the best loss ages, however often that is checked, and a new best lifts it."""
-    return where(step > best_step, maximum(OVERTIME, ratio(best_step, step) ** 2), 1.0)
+def plateau_decay(since: Scalar, step: Scalar) -> Scalar:
+    """`(since / step)²` while a validation loss does not improve, however often checked."""
+    return where(step > since, maximum(TRICKLE, ratio(since, step) ** 2), 1.0)
 
 
 def _scalar(lr: Scalar, device: torch.device | None) -> Scalar:

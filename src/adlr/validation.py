@@ -8,12 +8,14 @@ from typing import Any, SupportsFloat
 import torch
 from torch import nn
 
-from adlr.averaging import has_batch_norm, ready_to_evaluate
+from adlr import notices
+from adlr.averaging import restart_averages
 from adlr.control import averaged, unwrap
+from adlr.evaluation import forget_gathered, has_batch_norm, ready_to_evaluate
 from adlr.rule_optimizer import RuleOptimizer
-from adlr.schedule import plateau
+from adlr.schedule import Clock, plateau_decay
 from adlr.state import best
-from adlr.state.shared import SharedState, load, override, store
+from adlr.state.shared import SharedState, load, store
 from adlr.tensors import shards
 from adlr.tensors.buckets import device_of, members
 
@@ -61,33 +63,52 @@ def load_best(optimizer: Any, model: nn.Module) -> float:
         >>> adlr.load_best(optimizer, model)
         0.25
     """
-    if not has_best(optimizer):
+    inner, shared, clock = _admitted(optimizer)
+    if (kept := shared["best"])["loss"] == math.inf:
         raise ValueError("there are no best weights: validate has been given no finite loss")
-    inner, shared = unwrap(optimizer)
-    best.put_buffers(model, shared["best_buffers"])
+    if _was_still_improving(kept, clock):
+        notices.say_steps_are_unchecked(int(clock.step) - kept["step"])
+    best.restore_rest(kept, model)
     inner._keeper.direction.switch("eval")
     params = [param for param, _ in members(optimizer.param_groups)]
     shards.put_weights(params, inner.state, best.WEIGHTS, inner._keeper.shard_group)
-    shards.forget_gathered(model)
-    return shared["best_loss"]
+    forget_gathered(model)
+    _restart_average(inner, shared, clock)
+    return kept["loss"]
 
 
-def has_best(optimizer: Any) -> bool:
+def forget_best(optimizer: Any) -> None:
+    """Begins anew, for when the validation data or the score change, or other weights are loaded.
+
+    Example:
+        >>> optimizer = adlr.auto(model, total_steps=10_000)
+        >>> _ = adlr.validate(optimizer, model, 0.25)
+        >>> adlr.forget_best(optimizer)
+        >>> _ = adlr.validate(optimizer, model, 0.75)
+        >>> adlr.load_best(optimizer, model)
+        0.75
+    """
     inner, shared = unwrap(optimizer)
-    return shared["keep_best"] and _prepared(inner)["best_loss"] < math.inf
+    inner._keeper.forget_best(shared)
+    _restart_average(inner, shared, load(shared, "clock", inner._keeper.rule))
+
+
+def end_on_best(optimizer: Any, model: nn.Module) -> None:
+    """`load_best`, unless the run went on after a last check that was also its best."""
+    _, shared, clock = _admitted(optimizer)
+    if shared["best"]["loss"] < math.inf and not _was_still_improving(shared["best"], clock):
+        load_best(optimizer, model)
 
 
 def expect_validation(optimizer: Any, average: bool) -> None:
-    """Has the optimizer keep the best weights from now on, and an average unless it was told."""
+    """Keeps the best weights from now on. A user's own `average=` wins over this one."""
     inner, shared = unwrap(optimizer)
-    keeper, wanted = inner._keeper, {"keep_best": True}
-    # A step that was captured would never update a new average.
-    if average and not ("average" in keeper.options or keeper.options.get("capturable")):
-        wanted["average"] = keeper.direction.mode() is None
-    if any(value and not dict(shared)[name] for name, value in wanted.items()):
-        keeper.options |= wanted
-        override(shared, keeper.options, keeper.rule)
-        keeper.admission_due = True
+    keeper = inner._keeper
+    keeper.switch_on(shared, "keep_best")
+    # Schedule-Free has an average, and a step that was captured would never update a new one.
+    settled = "average" in keeper.options or keeper.options.get("capturable")
+    if average and not (settled or keeper.direction.mode()):
+        keeper.switch_on(shared, "average")
 
 
 @contextmanager
@@ -111,25 +132,33 @@ def scored_weights(
         direction.switch(mode or "train")
 
 
-@torch.inference_mode(False)  # or no step could change the state that is made here
-def _prepared(optimizer: RuleOptimizer) -> SharedState:
-    return optimizer._keeper.prepare(optimizer)
-
-
 def _record(optimizer: Any, model: nn.Module, loss: Any) -> float:
     try:
         own = float(loss.detach() if isinstance(loss, torch.Tensor) else loss)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"the validation loss must be one number, not {loss!r:.60}") from error
     expect_validation(optimizer, average=False)
-    inner, _ = unwrap(optimizer)
-    shared = _prepared(inner)
-    clock = load(shared, "clock", inner._keeper.rule)
+    inner, shared, clock = _admitted(optimizer)
     mean = shards.mean_over_ranks(own, device_of(optimizer.param_groups))
-    if math.isfinite(mean) and mean <= shared["best_loss"]:
-        best.keep(inner.state)
-        shared["best_loss"], shared["best_step"] = mean, int(clock.step)
-        shared["best_buffers"] = best.buffers_of(model)
-    if shared["best_loss"] < math.inf:
-        store(shared, "clock", clock._replace(plateau=plateau(shared["best_step"], clock.step)))
+    kept, params = shared["best"], [param for param, _ in members(optimizer.param_groups)]
+    best.record(kept, mean, int(clock.step), model, params, inner.state)
+    if kept["loss"] < math.inf:
+        decay = plateau_decay(max(kept["step"], kept["first_check"]), clock.step)
+        store(shared, "clock", clock._replace(plateau=decay))
     return mean
+
+
+@torch.inference_mode(False)  # or no step could change the state that is made here
+def _admitted(optimizer: Any) -> tuple[RuleOptimizer, SharedState, Clock]:
+    inner, _ = unwrap(optimizer)
+    shared = inner._keeper.prepare(inner)
+    return inner, shared, load(shared, "clock", inner._keeper.rule)
+
+
+def _was_still_improving(kept: best.Best, clock: Clock) -> bool:
+    return kept["step"] == kept["last_check"] and bool(clock.step > kept["step"])
+
+
+def _restart_average(optimizer: RuleOptimizer, shared: SharedState, clock: Clock) -> None:
+    restart_averages(optimizer.param_groups, optimizer.state)
+    shared["averaged_since"] = int(clock.step)

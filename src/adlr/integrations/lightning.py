@@ -7,9 +7,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from adlr import validation
-from adlr.averaging import has_batch_norm
 from adlr.checks import require_choice
 from adlr.control import diagnostics
+from adlr.evaluation import has_batch_norm
 from adlr.rule_optimizer import RuleOptimizer
 
 TRAINING_WEIGHTS = "adlr_training_state_dict"
@@ -64,8 +64,8 @@ class KeepBest(Callback):
                 validation.validate(optimizer, pl_module, self.sign * logged[self.monitor])
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for optimizer in filter(validation.has_best, self._optimizers):
-            validation.load_best(optimizer, pl_module)
+        for optimizer in self._optimizers:
+            validation.end_on_best(optimizer, pl_module)
         self._optimizers = []
 
     def on_exception(self, *_: Any) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerState
 
 from adlr import validation
-from adlr.averaging import has_batch_norm
 from adlr.control import diagnostics, unwrap
+from adlr.evaluation import has_batch_norm
 from adlr.notices import say_lr_is_no_rate, say_no_end
 from adlr.options import DEFAULT_LR
 from adlr.rule_optimizer import RuleOptimizer
@@ -71,9 +71,12 @@ def _take_learning_rate(trainer: Trainer) -> None:
 
 
 class _EndOnBest(TrainerCallback):
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if not state.global_step:  # a second `train` has the same optimizer, but maybe other data
+            validation.forget_best(kwargs["optimizer"])
+
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        if validation.has_best(kwargs["optimizer"]):
-            validation.load_best(kwargs["optimizer"], kwargs["model"])
+        validation.end_on_best(kwargs["optimizer"], kwargs["model"])
 
 
 class _AppliedRate(TrainerCallback):

@@ -50,6 +50,7 @@ class Rule(Protocol):
     __dataclass_fields__: ClassVar[dict[str, Any]]
     name: ClassVar[str]
     parts: ClassVar[tuple[str, ...]]  # the kinds of weights that each have a rate of their own
+    split_from: ClassVar[dict[str, str]]  # a part whose lower `lr` than this other's still slows it
     State: ClassVar[Any]  # one part's named tuple of numbers, `rate` and `signal` among them
     sums: ClassVar[int]  # how many numbers `measure` returns
     holds_next_rate: ClassVar[bool]  # between steps, or else the last one
@@ -98,6 +99,7 @@ class OneRate:
     """What a rule with one rate for all weights, and a measurement at every step, leaves out."""
 
     parts: ClassVar[tuple[str, ...]] = ("all",)
+    split_from: ClassVar[dict[str, str]] = {}
     holds_next_rate: ClassVar[bool] = True
     starts_at_lr: ClassVar[bool] = True
     sampled: ClassVar[tuple[str, ...]] = ()

@@ -1,15 +1,31 @@
 """The copy of the model that had the lowest validation loss."""
 
 import io
+import math
+import re
 from collections.abc import Mapping
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from adlr.tensors.buckets import Buffers
-from adlr.tensors.shards import placement
+from adlr.tensors.shards import is_flat_shard, placement
 
-WEIGHTS = "best_weights"
+WEIGHTS = "best_weights"  # a parameter's key for its copy
+WRAPPERS = re.compile(r"\b(module|_orig_mod)\.")  # what DDP and `torch.compile` add to a name
+
+
+class Best(TypedDict):
+    loss: float
+    step: int
+    first_check: int  # the steps of the first check after any training, and of the last
+    last_check: int
+    rest: bytes | None  # of the model; as bytes, which every kind of checkpoint saves whole
+
+
+def none_yet() -> Best:
+    return Best(loss=math.inf, step=0, first_check=0, last_check=0, rest=None)
 
 
 def new_copy(param: Tensor) -> Buffers:
@@ -17,41 +33,55 @@ def new_copy(param: Tensor) -> Buffers:
     return {WEIGHTS: param.detach().to(param.device if placement(param) else "cpu", copy=True)}
 
 
-def is_incomplete(states: Mapping[Tensor, Buffers], params: list[Tensor]) -> bool:
-    return any(getattr(states[w].get(WEIGHTS), "shape", None) != w.shape for w in params)
+def has_copy(param: Tensor, state: Buffers) -> bool:
+    return WEIGHTS in state and state[WEIGHTS].shape == param.shape
 
 
 @torch.no_grad()
-def keep(states: Mapping[Tensor, Buffers]) -> None:
-    for param, state in states.items():
-        if isinstance(state, dict) and WEIGHTS in state:
-            state[WEIGHTS].copy_(param)
-
-
-def buffers_of(model: nn.Module) -> bytes | None:
-    """As bytes, which every kind of checkpoint saves whole, whatever they hold."""
-    if not (buffers := _persistent(model)):
-        return None
-    torch.save([buffer.detach().cpu() for buffer in buffers], file := io.BytesIO())
-    return file.getvalue()
+def record(
+    best: Best,
+    loss: float,
+    step: int,
+    model: nn.Module,
+    params: list[Tensor],
+    states: Mapping[Tensor, Buffers],
+) -> None:
+    """Notes a check, and copies the model if it is the best. `params` are the optimizer's."""
+    best["first_check"], best["last_check"] = best["first_check"] or step, step
+    if not (math.isfinite(loss) and loss <= best["loss"]):
+        return
+    for param in params:
+        if WEIGHTS in states.get(param, {}):
+            states[param][WEIGHTS].copy_(param)
+    own = set(params)
+    rest = {
+        name: tensor.detach().cpu()
+        for name, tensor in _tensors(model).items()
+        if tensor not in own and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
+    }
+    torch.save(rest, file := io.BytesIO())
+    best["loss"], best["step"], best["rest"] = loss, step, file.getvalue()
 
 
 @torch.no_grad()
-def put_buffers(model: nn.Module, saved: bytes | None) -> None:
-    buffers = _persistent(model)
-    kept = torch.load(io.BytesIO(saved), weights_only=True) if saved else []
-    if len(kept) != len(buffers):
-        raise ValueError(
-            f"this model has {len(buffers)} buffers, and the one that was validated {len(kept)}"
-        )
-    for buffer, values in zip(buffers, kept, strict=True):
-        buffer.resize_(values.shape).copy_(values)  # a quantisation observer's grow
+def restore_rest(best: Best, model: nn.Module) -> None:
+    """Puts back the buffers, and the weights that other optimizers train."""
+    kept, tensors = torch.load(io.BytesIO(best["rest"] or b""), weights_only=True), _tensors(model)
+    if missing := kept.keys() - tensors.keys():
+        raise ValueError(f"this is not the model that was validated: it has no {min(missing)}")
+    for name, values in kept.items():
+        if tensors[name].shape == values.shape:
+            tensors[name].copy_(values)
+        else:  # some buffers grow, such as those of quantisation's observers
+            tensors[name].data = values.to(tensors[name].device)
 
 
-def _persistent(model: nn.Module) -> list[Tensor]:
-    return [
-        buffer
-        for layer in model.modules()
-        for name, buffer in layer.named_buffers(recurse=False)
-        if name not in layer._non_persistent_buffers_set
-    ]
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Those that a `state_dict` would hold and that are not sharded, without gathering any."""
+    found: dict[str, Tensor] = dict(model.named_parameters())
+    for path, layer in model.named_modules():
+        for name, buffer in layer.named_buffers(path, recurse=False):
+            if name.rpartition(".")[2] not in layer._non_persistent_buffers_set:
+                found[name] = buffer
+    whole = {k: v for k, v in found.items() if not (placement(v) or is_flat_shard(v))}
+    return {WRAPPERS.sub("", name): tensor for name, tensor in whole.items()}

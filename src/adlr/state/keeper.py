@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import torch
@@ -49,7 +49,7 @@ class Keeper:
         self.roster = Roster()
         self.unread: Delivery | None = None  # the last step's sums, if it did not wait for them
         self._given_to_rule = {k: v for k, v in asdict(rule).items() if isinstance(v, bool)}
-        self.admission_due = True
+        self._admission_due = True
 
     def begin(self, groups: list[Group]) -> None:
         if not (first_lr := max(group[FIRST_LR] for group in groups)):
@@ -85,7 +85,7 @@ class Keeper:
         for group in groups:
             note_first_lr(group)
         self.roster.signatures = {param: signature(param) for param, _ in members(groups)}
-        self.roster.parts, self.admission_due = {}, True
+        self.roster.parts, self._admission_due = {}, True
         self.roster.forget()
 
     def prepare(self, optimizer: Optimizer) -> SharedState:
@@ -101,7 +101,7 @@ class Keeper:
                 "to capture this step in a CUDA graph, pass capturable=True and take one step first"
             )
         shared = self.shared(optimizer.param_groups)
-        if self.admission_due or shared["host_step"] == 0:
+        if self._admission_due or shared["host_step"] == 0:
             self.admit(optimizer)
         return shared
 
@@ -123,11 +123,15 @@ class Keeper:
         require_supported(training, self.shard_group)
         weights = sum(shards.from_every_rank([sum(w.numel() for w in training)], self.shard_group))
         begun = load(shared, "clock", self.rule).step > 0
-        everything = not begun or self.admission_due or weights != shared["weights"]
+        everything = not begun or self._admission_due or weights != shared["weights"]
         shared["weights"] = weights
-        veterans = [param for param in training if PART in states.get(param, {})]
-        if shared["best_loss"] < math.inf:
-            self._forget_best_if(best.is_incomplete(states, veterans), shared)
+        if shared["best"]["loss"] < math.inf:
+            # A parameter that only joins now has not changed since, and needs no earlier copy.
+            earlier = [param for param in training if PART in states.get(param, {})]
+            whole = all(best.has_copy(param, states[param]) for param in earlier)
+            if not all(shards.from_every_rank([whole], self.shard_group)):
+                self.forget_best(shared)
+                notices.say_best_is_gone()
         for param, group in training.items():
             known, now = self.roster.signatures.get(param), signature(param)
             sorted_before = param in self.roster.parts and PART in states[param]
@@ -135,15 +139,19 @@ class Keeper:
                 resized = known is not None and known[0] != now[0]
                 self._refit(param, group, states[param], shared, begun, resized)
                 self.roster.signatures[param] = now
-        self.admission_due = shared["sort_anew"] = False
+        self._admission_due = shared["sort_anew"] = False
         self.roster.forget()
         self._assign_parts(optimizer, training, shared)
 
-    def _forget_best_if(self, incomplete: bool, shared: SharedState) -> None:
-        if any(shards.from_every_rank([incomplete], self.shard_group)):
-            shared["best_loss"] = math.inf
-            store(shared, "clock", load(shared, "clock", self.rule)._replace(plateau=1.0))
-            notices.say_best_is_gone()
+    def switch_on(self, shared: SharedState, option: Literal["average", "keep_best"]) -> None:
+        """As if the constructor had been given it. Its buffers come with the next admission."""
+        if not shared[option]:
+            self.options[option] = self._admission_due = True
+            override(shared, self.options, self.rule)
+
+    def forget_best(self, shared: SharedState) -> None:
+        shared["best"] = best.none_yet()
+        store(shared, "clock", load(shared, "clock", self.rule)._replace(plateau=1.0))
 
     def _refit(
         self,
@@ -158,13 +166,16 @@ class Keeper:
             state.clear()
         stale = [] if shared["average"] else [AVERAGE]
         stale += [PART] if shared["sort_anew"] else []
-        anew = [name for name in self.own_names() if name != best.WEIGHTS]
-        for name in stale if begun else anew:
+        for name in stale if begun else {*self.own_names()} - {best.WEIGHTS}:
             state.pop(name, None)
         if ROUNDING_ERROR in state and param.element_size() > 2:
             del state[ROUNDING_ERROR]
         for buffers in self._new_buffers(param, group, state, shared):
-            state.update(_filled(buffers, state) if _fits(state, buffers) else buffers)
+            if not _fits(state, buffers):
+                state.update(buffers)
+            else:  # those that are right stay in place, since a CUDA graph may write to them
+                moved = {k: v for k, v in buffers.items() if _layout(v) != _layout(state[k])}
+                state.update(_filled(moved, state))
 
     def own_names(self) -> tuple[str, ...]:
         """The keys in a parameter's state that are not the direction's."""
@@ -202,8 +213,9 @@ class Keeper:
         several = len({part for part, _, _ in everyone}) > 1
         fastest = max(float(announced_lr(group)) for group in optimizer.param_groups)
         for index, (name, state) in enumerate(zip(rule.parts, after, strict=True)):
-            inside = [(matrix, lr) for part, matrix, lr in everyone if part == index]
-            shared["tensors"][name] = len(inside)
+            shared["tensors"][name] = sum(part == index for part, _, _ in everyone)
+            kin = name, rule.split_from.get(name)
+            inside = [(matrix, lr) for part, matrix, lr in everyone if rule.parts[part] in kin]
             # The rule sets the ratio between parts, so a slow group for a body must not add to it.
             top = max(inside, default=(False, 0.0))[1]
             shared["top_share"][name] = top / fastest if several and top else 1.0
@@ -312,6 +324,10 @@ def _saved_members(optimizer: Optimizer, saved: StateDict) -> list[tuple[Tensor,
 
 def _fits(old: Buffers, new: Buffers) -> bool:
     return all(getattr(old.get(name), "shape", None) == new[name].shape for name in new)
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.device, tensor.stride(), shards.placement(tensor)
 
 
 def _filled(new: Buffers, old: Buffers) -> Buffers:

@@ -16,6 +16,7 @@ from torch import Tensor
 from adlr.directions import Direction
 from adlr.rules import Rule, Run
 from adlr.schedule import Clock, run_length
+from adlr.state.best import Best, none_yet
 from adlr.tensors.buckets import Group
 from adlr.tensors.scalars import Flag, read, write
 
@@ -37,9 +38,7 @@ class SharedState(TypedDict):
     average: bool
     averaged_since: int  # the step after which the average began
     keep_best: bool
-    best_loss: float  # on validation data
-    best_step: int
-    best_buffers: bytes | None  # the model's at that step
+    best: Best
     adapt: bool
     sort_anew: bool  # whether the saved parts go against the constructor's `pretrained`
     host_step: int  # the host's count of steps: it times measurements without a read from the GPU
@@ -62,9 +61,7 @@ def new_shared_state(optimizer: str, rule: Rule, first_lr: float) -> SharedState
         average=False,
         averaged_since=0,
         keep_best=False,
-        best_loss=math.inf,
-        best_step=0,
-        best_buffers=None,
+        best=none_yet(),
         adapt=True,
         sort_anew=False,
         host_step=0,

@@ -1,7 +1,6 @@
 """Weights that are spread over processes: DTensor (FSDP2), FSDP1 and ZeRO."""
 
 import math
-import sys
 import traceback
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 DEEPSPEED = tuple(
@@ -191,19 +190,6 @@ def put_weights(
     if shard_group and not any(map(is_flat_shard, params)):  # ZeRO keeps each on one rank
         for index, rank in from_every_rank([(i, shard_group.rank()) for i in own], shard_group):
             dist.broadcast(params[index], group=shard_group, group_src=rank)
-
-
-def forget_gathered(model: nn.Module) -> None:
-    """Drops the copies of the weights that autocast and FSDP keep after a forward pass."""
-    torch.clear_autocast_cache()
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        for layer in model.modules():
-            if isinstance(layer, fsdp.FSDPModule):
-                layer.reshard()
-            elif isinstance(layer, fsdp.FullyShardedDataParallel) and layer._is_root is not None:
-                handle = layer._handle  # FSDP1 has no public call for this
-                if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
-                    fsdp._runtime_utils._reshard(layer, handle, True)
 
 
 def from_every_rank[Item](items: list[Item], group: dist.ProcessGroup | None) -> list[Item]:

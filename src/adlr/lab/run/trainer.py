@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import adlr
-from adlr.averaging import ready_to_evaluate
+from adlr.evaluation import ready_to_evaluate
 from adlr.lab import randomness
 from adlr.lab.errors import InputError
 from adlr.lab.results import FORMAT, Curve, Result, score
@@ -25,7 +25,7 @@ from adlr.lab.tasks.models.classifier import Classifier
 from adlr.lab.tasks.objective import CHANCE, Objective
 from adlr.lab.tasks.splits import Columns, Split
 from adlr.notices import NonFiniteGradientError
-from adlr.validation import has_best
+from adlr.validation import end_on_best
 
 LOG_POINTS = 100
 STUCK = (10, 0.05)  # skipped steps, and their part of all so far, that mark divergence
@@ -213,8 +213,8 @@ class Trainer:
     def finished_model(self) -> Iterator[nn.Module]:
         """The model to save: as at its best validation check if adlr kept that, else as scored."""
         with self.evaluating():
-            for optimizer in filter(has_best, self.optimizers if self.validates else []):
-                adlr.load_best(optimizer, self.model)
+            for optimizer in self.optimizers if self.validates else []:
+                end_on_best(optimizer, self.model)
             yield self.model
 
     def result(self) -> Result:

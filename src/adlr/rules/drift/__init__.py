@@ -41,6 +41,7 @@ class Drift:
 
     name: ClassVar[str] = "drift"
     parts: ClassVar[tuple[str, ...]] = survey.PARTS
+    split_from: ClassVar[dict[str, str]] = {"tables": "fresh"}
     State: ClassVar[Any] = DriftState
     sums: ClassVar[int] = 8
     holds_next_rate: ClassVar[bool] = False

@@ -91,7 +91,7 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
 
     It is `gentle` if no matrix is fresh, and the `body` if no part has more tensors.
     """
-    part = FRESH if part == TABLES else part  # it is apart only for its size
+    part = FRESH if part == TABLES else part  # tables differ only in their size
     reach = REACH[part] / extent.span
     # A model that is trained throughout has little to gain and much to lose.
     start = min(reach, START) * (FLOOR**2 if gentle and part == TRAINED else 1.0)

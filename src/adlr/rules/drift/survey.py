@@ -21,7 +21,8 @@ SIGNIFICANT = 12  # standard deviations; independent draws stay under 4 in each 
 ADAPTER_ASPECT, ADAPTER_RANK, ADAPTER_COUNT = 4, 256, 4
 FEWEST_GAINS = 16  # so many weights are all positive by design, and not by chance
 DEFAULT_SIZE = 1 / math.e  # of torch's initial weights, over the root of the fan-in
-TABLE_SHAPE, TABLE_SIZE = (256, 4), 0.4  # a table has more; a standard normal has a size of 0.53
+TABLE_ROWS, TABLE_COLUMNS = 256, 4  # an embedding table has more of both: characters make none
+TABLE_SIZE = 0.4  # and weights larger than this; those of a standard normal have 0.53
 BLANK = 0.1  # of that: weights this small say nothing of how far they must go
 
 
@@ -153,12 +154,7 @@ def sort(everyone: list[Facts], pretrained: bool | None) -> dict[Facts, int]:
 def _is_table(facts: Facts) -> bool:
     """`nn.Embedding` starts as a standard normal, far larger than layers, and rows move rarely."""
     rows, columns, *others = facts.shape
-    return (
-        not others
-        and rows > TABLE_SHAPE[0]
-        and columns > TABLE_SHAPE[1]
-        and facts.size > TABLE_SIZE
-    )
+    return not others and rows > TABLE_ROWS and columns > TABLE_COLUMNS and facts.size > TABLE_SIZE
 
 
 def _is_thin(facts: Facts) -> bool:
