@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from adlr.rules.drift.sample import new_past
+from adlr.rules.drift.survey import examine
 
 BLOCK = [(768, 2_304), (768, 768), (768, 3_072), (3_072, 768), (2_304,), (3_072,), *[(768,)] * 6]
 GPT2 = [(50_257, 768), (1_024, 768), *BLOCK * 12, (768,), (768,)]
@@ -30,7 +31,7 @@ class LargestResult(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        made = [tensor.numel() for tensor in tensors_in(result)]
+        made = [] if function.is_view else [tensor.numel() for tensor in tensors_in(result)]
         self.size = max(self.size, sum(made))
         return result
 
@@ -148,3 +149,11 @@ def test_no_temporary_is_as_large_as_the_model(kind):
     with LargestResult() as largest:
         optimizer.step()
     assert largest.size < 0.25 * 100 * 64 * 512
+
+
+def test_a_flattened_model_is_examined_on_a_part_of_it():
+    vector = torch.randn(2**23)
+    with LargestResult() as largest:
+        (facts,) = examine({vector: None})
+    assert largest.size <= 2**20
+    assert facts.size == pytest.approx(0.53, rel=0.01)

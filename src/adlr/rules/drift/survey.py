@@ -92,10 +92,10 @@ def _alike(params: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _corner(param: Tensor) -> Tensor:
-    """A wide corner of a matrix, or all of anything else as a vector."""
+    """A wide corner of a matrix, or as many evenly spaced weights of anything else."""
     tensor = whole(param.detach())
     if not is_matrix(param):
-        return tensor.reshape(-1)
+        return tensor.reshape(-1)[:: 1 + tensor.numel() // math.prod(CORNER)]
     matrix = (tensor[0] if looks_stacked(param) else tensor).flatten(1)
     corner = (matrix.T if len(matrix) > matrix.shape[1] else matrix)[: CORNER[0], : CORNER[1]]
     return corner.clone() if placement(param) else corner  # a view would keep the whole alive
