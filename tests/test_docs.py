@@ -34,8 +34,8 @@ def test_the_api_page():
 
 
 def test_the_readme():
-    names = {"model": small_model()}
-    exec(examples("README.md", "adlr")[0], names)
+    names = {"model": small_model(), "evaluate": lambda model: model(torch.ones(4)).abs()}
+    exec("".join(examples("README.md", "adlr")), names)
     assert isinstance(names["optimizer"], adlr.AdLRAdamW)
 
 
