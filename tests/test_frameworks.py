@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import adlr
 from adlr.integrations.lightning import KeepBest
 from adlr.integrations.transformers import keep_best, log_applied_rate
+from adlr.notices import Notice
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -121,6 +122,11 @@ def test_lightning_ends_on_the_best_weights_and_saves_those_that_it_scored(tmp_p
     resumed, _ = fit_overfitting(tmp_path / "again", tmp_path / "epoch=3.ckpt")
     assert resumed.losses == module.losses[4:]
     assert flat(resumed).equal(flat(module))
+
+
+def test_lightning_ends_on_the_best_weights_of_a_run_that_was_finished(tmp_path):
+    module, _ = fit_overfitting(tmp_path)
+    assert flat(fit_overfitting(tmp_path, tmp_path / "epoch=7.ckpt")[0]).equal(flat(module))
 
 
 def test_lightning_names_a_score_that_is_not_logged(tmp_path):
@@ -240,6 +246,11 @@ def test_the_trainers_min_lr_is_a_share_of_its_learning_rate(tmp_path, variant):
     share = {"lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
     expected = fit_transformers(tmp_path, variant, **settings | share)[1]
     assert logs[-1]["learning_rate"] == pytest.approx(expected[-1]["learning_rate"], rel=1e-3)
+
+
+def test_the_trainers_default_rate_is_not_warned_of(tmp_path, recwarn):
+    fit_transformers(tmp_path, "full")
+    assert Notice not in [warning.category for warning in recwarn]
 
 
 def test_the_trainers_constant_schedule_is_no_end(tmp_path):

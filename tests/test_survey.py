@@ -215,7 +215,7 @@ def test_explain_names_what_sets_the_rate():
     train(model, optimizer, 3)
     assert "warming up" in str(optimizer) == adlr.explain(optimizer)
     train(model, optimizer, range(3, 250))
-    assert "Annealing has brought the rate down to 50%" in str(optimizer)
+    assert "Annealing has brought the rate down to 50." in str(optimizer)
     assert "for a target of -0.45" in str(optimizer)
     adlr.set_adapting(optimizer, False)
     assert "set_adapting holds it" in str(optimizer)

@@ -1,7 +1,9 @@
 """What a user must be told: gradients that stay non-finite, and settings that mislead."""
 
+import os
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -87,7 +89,7 @@ def say_best_is_gone() -> None:
         "model or were not loaded. For torch.distributed.checkpoint to load them, build the "
         "optimizer with keep_best=True"
     )
-    warnings.warn(message, Notice, stacklevel=2)
+    _say(message)
 
 
 def say_steps_are_unchecked(count: int) -> None:
@@ -95,13 +97,19 @@ def say_steps_are_unchecked(count: int) -> None:
         f"load_best drops the last {count:,} steps, which were not validated although the loss was "
         "still falling. Call validate after the last step"
     )
-    warnings.warn(message, Notice, stacklevel=3)
+    _say(message)
 
 
 def _say_once(topic: str, message: str, said: set[str]) -> None:
     if topic not in said:
         said.add(topic)
-        warnings.warn(message, Notice, stacklevel=2)
+        _say(message)
+
+
+def _say(message: str) -> None:
+    """It points at the user's own line."""
+    libraries = tuple(f"{Path(file).parent}{os.sep}" for file in (__file__, torch.__file__))
+    warnings.warn(message, Notice, skip_file_prefixes=libraries)
 
 
 def _culprits(groups: list[Group], names: Mapping[Tensor, str]) -> str:

@@ -43,7 +43,7 @@ def words(groups: list[Group], shared: SharedState, rule: Rule) -> str:
     if clock.factor < 1:
         cause = "Annealing" if clock.factor == annealing(clock.step, total) else "The scheduler"
         cause = "The validation loss" if clock.factor == clock.plateau else cause
-        lines.append(f"{cause} has brought the rate down to {clock.factor:.0%}.")
+        lines.append(f"{cause} has brought the rate down to {clock.factor:.1%}.")
     if (best := shared["best"])["loss"] < math.inf:
         lines.append(f"The best validation loss, {best['loss']:.4g}, was at step {best['step']:,}.")
     if clock.skipped:

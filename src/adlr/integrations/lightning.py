@@ -43,8 +43,10 @@ class KeepBest(Callback):
         self.monitor, self.sign = monitor, 1 if mode == "min" else -1
         self._scoring: ExitStack | None = None
         self._optimizers: list[RuleOptimizer] = []  # only while `fit` trains
+        self._ended = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._ended = False
         if not _ours(trainer):
             raise TypeError("KeepBest needs an adlr optimizer")
         for optimizer in _ours(trainer) if trainer.enable_validation else []:
@@ -64,9 +66,13 @@ class KeepBest(Callback):
                 validation.validate(optimizer, pl_module, self.sign * logged[self.monitor])
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for optimizer in self._optimizers:
+        for optimizer in _ours(trainer):
             validation.end_on_best(optimizer, pl_module)
-        self._optimizers = []
+        self._optimizers, self._ended = [], True
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._ended:  # it resumed a run that was finished
+            self.on_train_end(trainer, pl_module)
 
     def on_exception(self, *_: Any) -> None:
         with self._scoring or ExitStack():

@@ -57,6 +57,8 @@ def keep_best(trainer: Trainer) -> None:
 
 def _take_learning_rate(trainer: Trainer) -> None:
     lr, optimizer = trainer.args.learning_rate, trainer.optimizer
+    if lr == type(trainer.args).learning_rate and not trainer.args.lr_scheduler_kwargs:
+        return  # the user gave no rate, and nothing is meant against it
     if trainer.optimizer_cls_and_kwargs:
         kind, settings = trainer.optimizer_cls_and_kwargs
         if settings.get("rule", "drift") == "drift":

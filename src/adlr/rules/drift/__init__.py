@@ -116,12 +116,13 @@ class Drift:
         if state.warmed < 1:
             why = "it is warming up"
         elif state.relative_rate >= state.relative_ceiling:
-            why = f"it is at its ceiling, and {signal}"
+            why = f"it is at its ceiling, {state.ceiling:.2g} before decay, and {signal}"
         elif state.relative_rate <= state.relative_floor:
             why = f"it is at its floor, and {signal}"
         else:
             way = "raises" if state.signal > state.target else "lowers"
-            why = f"{signal}, which {way} it, under a ceiling of {state.ceiling:.2g}"
+            why = f"{signal}, which {way} it. Before decay it is {state.rate:.2g}"
+            why += f", under a ceiling of {state.ceiling:.2g}"
         return DESCRIPTIONS[part], why
 
 
