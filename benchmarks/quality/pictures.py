@@ -36,7 +36,7 @@ def ratios(runs, workloads, labels, over):
         style = {"color": colour, "fillstyle": filled, "markersize": 7, "label": label}
         axes.plot(means[name].clip(upper=edge), means.index, marker, **style)
     axes.axvline(1, color="grey", zorder=0)
-    beyond = f" Beyond {edge} is drawn at {edge}." * bool(means.max(axis=None) > edge)
+    beyond = f"\nBeyond {edge} is drawn at {edge}." * bool(means.max(axis=None) > edge)
     axes.set_xlabel(f"Held-out loss over {over}: lower is better.{beyond}")
     axes.figure.legend(loc="outside upper center", ncols=4, frameon=False)
     return axes.figure
@@ -66,7 +66,7 @@ def main():
     runs = beside_references(pd.read_csv(PUBLISHED))
     wrapped = {f"adaptive-{name}": name for name in WRAPPABLE}
     real, small = ([*SETS[f"unseen-{a}"], *SETS[a]] for a in ("real", "small"))
-    with matplotlib.rc_context(RC):
+    with matplotlib.rc_context(RC | {"text.parse_math": True}):
         pictures = {
             "real": ratios(runs, real, CONTEST, "tuned AdamW's"),
             "small": ratios(runs, small, CONTEST, "tuned AdamW's"),
