@@ -68,11 +68,11 @@ def load_best(optimizer: Any, model: nn.Module) -> float:
         raise ValueError("there are no best weights: validate has been given no finite loss")
     if _was_still_improving(kept, clock):
         notices.say_steps_are_unchecked(int(clock.step) - kept["step"])
+    forget_gathered(model)
     best.restore_rest(kept, model)
     inner._keeper.direction.switch("eval")
     params = [param for param, _ in members(optimizer.param_groups)]
     shards.put_weights(params, inner.state, best.WEIGHTS, inner._keeper.shard_group)
-    forget_gathered(model)
     _restart_average(inner, shared, clock)
     return kept["loss"]
 
@@ -141,6 +141,7 @@ def _record(optimizer: Any, model: nn.Module, loss: Any) -> float:
     inner, shared, clock = _admitted(optimizer)
     mean = shards.mean_over_ranks(own, device_of(optimizer.param_groups))
     kept, params = shared["best"], [param for param, _ in members(optimizer.param_groups)]
+    forget_gathered(model)  # which would pass for weights of another optimizer's
     best.record(kept, mean, int(clock.step), model, params, inner.state)
     if kept["loss"] < math.inf:
         decay = plateau_decay(max(kept["step"], kept["first_check"]), clock.step)
