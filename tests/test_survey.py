@@ -209,6 +209,11 @@ def test_auto_wants_the_model():
         adlr.auto(body().parameters())
 
 
+def test_a_shallow_critic_with_spectral_norm_is_still_a_shallow_mlp():
+    layers = map(nn.utils.parametrizations.spectral_norm, body(depth=2))
+    assert type(adlr.auto(nn.Sequential(*layers, nn.Linear(128, 1)))) is adlr.AdLRAdamW
+
+
 def test_explain_names_what_sets_the_rate():
     model, optimizer = setup("adamw", total_steps=400)
     assert "no step yet" in str(optimizer)

@@ -72,7 +72,8 @@ def _build(
 def _suits_muon(model: nn.Module, pretrained: bool | None) -> bool:
     hidden = hidden_matrices(model)
     free = {weight for weight in hidden if weight.requires_grad}
-    linear = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)}
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    linear = {weight for layer in layers for weight in layer.parameters()}
     if pretrained or (free <= linear and len(free) < FEWEST_LAYERS):
         return False
     # Frozen matrices count, since they may be the trained body. Quantised ones always are.
