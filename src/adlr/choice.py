@@ -12,7 +12,8 @@ from adlr.state.shared import KEY
 from adlr.tensors.matrices import hidden_matrices
 
 CLASSES: dict[str, type[AdLRAdamW | AdLRMuon]] = {"AdLRAdamW": AdLRAdamW, "AdLRMuon": AdLRMuon}
-FEWEST_LAYERS = 3  # hidden ones of a plain MLP: Muon cannot train a GAN of shallower ones
+DEEPEST_MLP = 7  # hidden layers: more of them are rather a transformer with norms of its own
+NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 def auto(
@@ -27,11 +28,11 @@ def auto(
     Say how the run ends: give `total_steps`, or use a scheduler that decays, or set `average`.
 
     Args:
-        model: the module to train. An MLP with fewer than three hidden layers gets `AdLRAdamW`.
+        model: the module to train. An MLP without normalisation gets `AdLRAdamW`.
         weight_decay, pretrained, **options: as for `AdLRAdamW`; `total_steps` is among them.
 
     Example:
-        >>> model = torch.nn.Sequential(*[torch.nn.Linear(32, 32) for _ in range(4)])
+        >>> model = torch.nn.TransformerEncoderLayer(32, nhead=2, dim_feedforward=64)
         >>> type(adlr.auto(model, total_steps=10_000)).__name__
         'AdLRMuon'
         >>> type(adlr.auto(model, total_steps=10_000, pretrained=True)).__name__
@@ -71,10 +72,7 @@ def _build(
 
 def _suits_muon(model: nn.Module, pretrained: bool | None) -> bool:
     hidden = hidden_matrices(model)
-    free = {weight for weight in hidden if weight.requires_grad}
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    linear = {weight for layer in layers for weight in layer.parameters()}
-    if pretrained or (free <= linear and len(free) < FEWEST_LAYERS):
+    if pretrained or _is_plain_mlp(model, {weight for weight in hidden if weight.requires_grad}):
         return False
     # Frozen matrices count, since they may be the trained body. Quantised ones always are.
     if any(weight.is_meta or not weight.is_floating_point() for weight in hidden):
@@ -83,6 +81,14 @@ def _suits_muon(model: nn.Module, pretrained: bool | None) -> bool:
     everyone = dict(zip(matrices, examine(matrices), strict=True))
     training = [facts for weight, facts in everyone.items() if weight.requires_grad]
     return all(_mostly_fresh(some, pretrained) for some in (list(everyone.values()), training))
+
+
+def _is_plain_mlp(model: nn.Module, matrices: set[Tensor]) -> bool:
+    """Muon cannot train a GAN of these, at any rate."""
+    layers = list(model.modules())
+    linear = {w for layer in layers if isinstance(layer, nn.Linear) for w in layer.parameters()}
+    normalised = any(isinstance(layer, NORMS) for layer in layers)
+    return matrices <= linear and len(matrices) <= DEEPEST_MLP and not normalised
 
 
 def _mostly_fresh(matrices: list[Facts], pretrained: bool | None) -> bool:

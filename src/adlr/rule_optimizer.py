@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from adlr import notices, report, schedule
 from adlr.averaging import update_averages, weight_of_step
-from adlr.directions import Direction
+from adlr.directions import Direction, Move
 from adlr.options import DEFAULT_LR, Options, checked_options, require_valid_group
 from adlr.rules import Measurement, Rule, Run
 from adlr.state.keeper import OPTIMIZERS, Keeper
@@ -157,7 +157,9 @@ class RuleOptimizer(Optimizer):
             moving = valid if len(verdict.sums) == 1 else valid & (verdict.sums[part][0] > 0)
             measurement.remember(verdict.paced[part], moving & attempt.due)
         rates = {k: attempt.run.applied(rule.rate(v, clock)) for k, v in verdict.paced.items()}
-        direction.apply([(m.bucket, rates[m.part] * m.share) for m in assignments], valid)
+        kept = {k: rule.momentum_share(k, v) for k, v in verdict.paced.items()}
+        moves = [Move(m.bucket, rates[m.part] * m.share, kept[m.part]) for m in assignments]
+        direction.apply(moves, valid)
         if shared["average"]:
             age, anneals = clock.step - shared["averaged_since"], bool(shared["total_steps"])
             weight = where(valid, weight_of_step(age, clock.factor, anneals), 0.0)

@@ -1,4 +1,4 @@
-"""Directions for one array. `step` gives the move per unit of rate."""
+"""Directions for one array. `step` gives the move per unit of rate, at a share of the momentum."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ class Sgd:
     def __init__(self, momentum=0.9):
         self.momentum, self.velocity = momentum, 0
 
-    def step(self, g):
+    def step(self, g, share):
         self.velocity = self.momentum * self.velocity + g
         return self.velocity
 
@@ -18,21 +18,22 @@ class Adam:
     def __init__(self):
         self.t = self.mean = self.square = 0
 
-    def step(self, g):
-        self.t += 1
-        self.mean = 0.85 * self.mean + 0.15 * g
+    def step(self, g, share):
+        self.t, beta = self.t + 1, 0.85 * share
+        self.mean = beta * self.mean + (1 - beta) * g
         self.square = 0.99 * self.square + 0.01 * g**2
         scale = np.sqrt(self.square / (1 - 0.99**self.t)) + 1e-12
-        return self.mean / (1 - 0.85**self.t) / scale
+        return self.mean / (1 - beta**self.t) / scale
 
 
 class Muon:
     def __init__(self):
         self.mean = 0
 
-    def step(self, g):
-        self.mean = 0.85 * self.mean + 0.15 * g
-        matrix = (0.15 * g + 0.85 * self.mean).reshape(len(g), -1)
+    def step(self, g, share):
+        beta = 0.85 * share
+        self.mean = beta * self.mean + (1 - beta) * g
+        matrix = ((1 - beta) * g + beta * self.mean).reshape(len(g), -1)
         # The iteration acts on the singular values alone, which gives an independent route.
         left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
         for a, b, c in QUINTICS:

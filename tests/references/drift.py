@@ -18,7 +18,7 @@ class Drift:
         self.sgd = isinstance(directions[0], Sgd)
         self.beta = 0.9 if self.sgd else 0.85
         self.t = self.last = 0
-        self.peak = self.warmed = self.usual = self.recent = self.path = 0.0
+        self.peak = self.warmed = self.usual = self.recent = self.path = self.left = 0.0
         self.coherence = 1 / self.noise(1)
 
         matrices = [w for w in weights if w.ndim > 1 and min(w.shape) > 1]
@@ -28,9 +28,11 @@ class Drift:
         self.size = np.percentile(sizes, 50, method="lower")
         self.reach = (13 if trained else 30) / np.linalg.norm([min(w.shape) for w in matrices])
         self.length = 5 / np.sqrt(sum(w.size for w in weights)) if self.sgd else np.inf
-        if not trained and any(isinstance(direction, Muon) for direction in directions):
-            self.reach /= 0.2
         self.x = min(self.reach, 0.05) * (0.25 if trained else 1)
+        self.top, self.slack = 0.4, 0.45
+        if not trained and any(isinstance(direction, Muon) for direction in directions):
+            self.reach, self.top, self.slack = 12 / len(matrices), 0.8, 0.2
+            self.x = min(self.reach, self.top) / 4
         self.x = self.highest = self.x if trained else min(self.x, self.length * self.coherence)
 
     def noise(self, k):
@@ -66,9 +68,10 @@ class Drift:
         if self.sgd:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
         growth, damping = (1, 1) if self.trained else (1 + age / 2000, max(1, self.coherence))
-        self.x = min(self.x, 0.4, growth * self.reach / damping, growth * self.length)
+        self.x = min(self.x, self.top, growth * self.reach / damping, growth * self.length)
         self.warmed = min(1, self.warmed + 1 / warm_up)
         self.rate = f * min(self.warmed, self.peak) * self.x * self.size
+        kept = 1 if self.trained else np.clip(1 - self.left / 0.5, 0, 1)
         if self.t % min(17, 1 + self.t // 25) == 0:
             gain = 2 / (age + warm_up) * f * self.peak
             self.adapt(self.sample(self.weights), self.sample(grads), live, age, gain)
@@ -81,7 +84,8 @@ class Drift:
         for w, g, direction, share in zip(
             self.weights, grads, self.directions, self.shares, strict=True
         ):
-            w -= share * self.rate * (direction.step(g) + (0 if self.sgd else self.decay * w))
+            decay = 0 if self.sgd else self.decay * w
+            w -= share * self.rate * (direction.step(g, kept) + decay)
 
     def adapt(self, w, g, live, age, gain):
         k, self.last = self.t - self.last, self.t
@@ -93,6 +97,7 @@ class Drift:
             a, moved = 3 * k / (age + 3 * k), w - self.w
             self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
             self.jitter += a * ((g - self.g) @ moved / (1 - self.beta**k) - self.jitter)
+            self.left += a * (-g @ moved / np.abs([g @ moved, self.g @ moved]).max() - self.left)
             self.anchor = self.anchor + a * (w - self.anchor)
             shares = self.sample(map(np.full_like, self.weights, self.shares, strict=True))
             speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
@@ -100,7 +105,7 @@ class Drift:
             signal = self.agreement / self.jitter if self.jitter > 0 else np.sign(self.agreement)
             self.alive += a * (live - self.alive)
             self.most_alive = max(self.most_alive, self.alive)
-            target = 0 if self.trained else 4 * (1 - self.alive / self.most_alive) - 0.45
+            target = 0 if self.trained else 4 * (1 - self.alive / self.most_alive) - self.slack
             self.x *= np.exp(k * gain * np.clip(signal - target, -1, 1))
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0

@@ -1,6 +1,7 @@
 """Which way the weights move. A direction knows nothing of how its rate was found."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim.optimizer import StateDict
@@ -10,8 +11,17 @@ from adlr.tensors.buckets import Bucket, Buffers, Group
 from adlr.tensors.scalars import Flag, Scalar
 
 
+class Move(NamedTuple):
+    """What a rule asks of one bucket at one step."""
+
+    bucket: Bucket
+    lr: Scalar
+    momentum_share: Scalar = 1.0  # a factor on the momentum; SGD, whose unit it is, ignores it
+
+
 class Direction:
     step_size: float | None = 1.0  # per unit of rate, at most; None if it follows the gradient's
+    is_orthogonal = False  # whether a matrix moves as far along each of its singular vectors
     step_size_is_known = True  # or else the rule must measure it
     takes_sparse = False
 
@@ -35,11 +45,11 @@ class Direction:
         """How much farther the weights drift in the long run than the momentum shows."""
         return 1.0
 
-    def apply(self, moves: list[tuple[Bucket, Scalar]], valid: Flag) -> None:
+    def apply(self, moves: list[Move], valid: Flag) -> None:
         """Moves each bucket at its rate. It changes nothing if `valid` is a false tensor."""
-        for bucket, lr in moves:
-            for chunk in self.chunks(bucket):
-                self.update(chunk, lr, valid)
+        for move in moves:
+            for chunk in self.chunks(move.bucket):
+                self.update(move._replace(bucket=chunk), valid)
                 if rounding.is_compensated(chunk):
                     rounding.carry(chunk.local(chunk.params), rounding.targets(chunk))
 
@@ -47,7 +57,7 @@ class Direction:
         """What `update` takes at a time."""
         return bucket.chunks() if rounding.is_compensated(bucket) else [bucket]
 
-    def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
+    def update(self, move: Move, valid: Flag) -> None:
         """Adds one bucket's step to its `rounding.targets`."""
         raise NotImplementedError
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adlr.directions import Direction
+from adlr.directions import Direction, Move
 from adlr.tensors import rounding
-from adlr.tensors.buckets import Bucket, Buffers, Group
-from adlr.tensors.kernels import aligned, fused
-from adlr.tensors.scalars import Flag, Scalar, where
+from adlr.tensors.buckets import Buffers, Group
+from adlr.tensors.kernels import add_unless, aligned, fused, scale
+from adlr.tensors.scalars import Flag, where
 
 
 class AdamW(Direction):
@@ -23,7 +23,8 @@ class AdamW(Direction):
     def momentum(self, group: Group) -> float:
         return float(group["betas"][0])
 
-    def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
+    def update(self, move: Move, valid: Flag) -> None:
+        bucket, lr, share = move
         group, decay = bucket.group, float(bucket.group["weight_decay"])
         if rounding.is_compensated(bucket):  # the kernel does not see the weights then
             rounding.decay(bucket, where(valid, lr, 0.0) * decay if decay else 0.0)
@@ -31,13 +32,15 @@ class AdamW(Direction):
         tensors = rounding.targets(bucket), bucket.local(bucket.grads)
         buffers = map(bucket.buffers, ("exp_avg", "exp_avg_sq", "step"))
         peaks = bucket.buffers("max_exp_avg_sq") if "max_exp_avg_sq" in bucket.states[0] else []
-        numbers = map(float, (*group["betas"], group["eps"]))
-        _adamw(lr, valid, *tensors, *buffers, peaks, *numbers, decay)
+        beta1, beta2, eps = map(float, (*group["betas"], group["eps"]))
+        beta1, unread = (beta1, share) if isinstance(share, Tensor) else (beta1 * share, None)
+        _adamw(lr, valid, *tensors, *buffers, peaks, unread, beta1, beta2, eps, decay)
 
 
 @fused(
     "Tensor(a!)[] weights, Tensor[] grads, Tensor(b!)[] means, Tensor(c!)[] squares, "
-    "Tensor(d!)[] steps, Tensor(e!)[] peaks, float beta1, float beta2, float eps, float decay",
+    "Tensor(d!)[] steps, Tensor(e!)[] peaks, Tensor? share, float beta1, float beta2, float eps, "
+    "float decay",
     mutates=("weights", "means", "squares", "steps", "peaks"),
 )
 def _adamw(
@@ -49,6 +52,7 @@ def _adamw(
     squares: list[Tensor],
     steps: list[Tensor],
     peaks: list[Tensor],
+    share: Tensor | None,
     beta1: float,
     beta2: float,
     eps: float,
@@ -59,6 +63,7 @@ def _adamw(
     torch._foreach_add_(steps, [torch.ones_like(steps[0]) if taken is None else taken] * len(steps))
     others = [squares, steps, peaks] if peaks else [squares, steps]
     for w, g, m, v, t, *peak in aligned(weights, grads, means, *others):
+        rate = lr if share is None else lr * _cut_momentum(m, g, t[0], beta1, share, skip)
         torch._fused_adamw_(
             w,
             g,
@@ -66,7 +71,7 @@ def _adamw(
             v,
             peak[0] if peak else [],
             t,
-            lr=lr,
+            lr=rate,
             beta1=beta1,
             beta2=beta2,
             eps=eps,
@@ -75,3 +80,23 @@ def _adamw(
             maximize=False,
             found_inf=skip,
         )
+
+
+def _cut_momentum(
+    means: list[Tensor],
+    grads: list[Tensor],
+    step: Tensor,
+    beta: float,
+    share: Tensor,
+    skip: Tensor | None,
+) -> Tensor:
+    """Has the kernel, which takes no tensor for `beta`, act as if it were `share * beta`.
+
+    The means move toward the gradients first. Returns the factor that mends the bias correction.
+    """
+    assert skip is not None
+    share, step = share.to(step.device), step.double().clamp(min=1)
+    precision = torch.float32 if step.is_cuda else torch.float64
+    scale(means, torch.where(skip > 0, 1.0, share))
+    add_unless(skip, means, grads, (1 - share).to(precision))
+    return ((1 - beta**step) / (1 - (share * beta) ** step)).to(precision)

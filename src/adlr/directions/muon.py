@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from adlr.directions import Move
 from adlr.directions.adamw import AdamW
 from adlr.directions.orthogonal import orthogonalise
 from adlr.tensors import rounding
@@ -22,7 +23,7 @@ SMALL = 2**12  # elements in a matrix up to which float32 is as fast as bfloat16
 
 
 class Muon(AdamW):
-    step_size: float | None = RMS
+    is_orthogonal = True
 
     def __init__(self) -> None:
         self.stacks: dict[Tensor, bool] = {}  # what a module shows; elsewhere shapes decide
@@ -55,18 +56,20 @@ class Muon(AdamW):
             one_for_each_rank = min(first.numel() * rank_count(first), SHARED_STACK)
             yield from alike.chunks(max(one_for_each_rank, STACK if first.is_cpu else GPU_CHUNK))
 
-    def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
+    def update(self, move: Move, valid: Flag) -> None:
+        bucket, lr, share = move
         if "exp_avg" in bucket.states[0]:
-            super().update(bucket, lr, valid)
+            super().update(move, valid)
         else:
-            _update_alike(bucket, self._is_stack(bucket.params[0]), where(valid, lr, 0.0), valid)
+            beta, stacked = share * bucket.group["momentum"], self._is_stack(bucket.params[0])
+            _update_alike(bucket, stacked, where(valid, lr, 0.0), beta, valid)
 
     def _is_stack(self, param: Tensor) -> bool:
         return param.ndim == 3 and self.stacks.get(param, looks_stacked(param))
 
 
-def _update_alike(bucket: Bucket, stacked: bool, lr: Scalar, valid: Flag) -> None:
-    beta, first = bucket.group["momentum"], bucket.params[0]
+def _update_alike(bucket: Bucket, stacked: bool, lr: Scalar, beta: Scalar, valid: Flag) -> None:
+    first = bucket.params[0]
     momenta = [state["momentum_buffer"] for state in bucket.states]
     grads = either(valid, [grad.to(wide(grad.dtype)) for grad in bucket.grads], momenta)
     blend(bucket.local(momenta), bucket.local(grads), 1 - beta)

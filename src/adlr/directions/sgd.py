@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adlr.directions import Direction
+from adlr.directions import Direction, Move
 from adlr.tensors import rounding
-from adlr.tensors.buckets import Bucket, Buffers, Group, zeros
+from adlr.tensors.buckets import Buffers, Group, zeros
 from adlr.tensors.kernels import aligned, fused
-from adlr.tensors.scalars import Flag, Scalar
+from adlr.tensors.scalars import Flag
 
 
 class Sgd(Direction):
@@ -25,7 +25,8 @@ class Sgd(Direction):
     def momentum(self, group: Group) -> float:
         return float(group["momentum"])
 
-    def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
+    def update(self, move: Move, valid: Flag) -> None:
+        bucket, lr, _ = move
         group, grads, l2 = bucket.group, bucket.local(bucket.grads), self.l2(bucket.group)
         if l2 and rounding.is_compensated(bucket):  # the kernel does not see the weights then
             grads, l2 = bucket.gradients(l2), 0.0

@@ -1,14 +1,15 @@
 """Momentum as Caffe keeps it, with the rate inside the velocity."""
 
+from adlr.directions import Move
 from adlr.directions.sgd import Sgd
 from adlr.tensors import rounding
-from adlr.tensors.buckets import Bucket
 from adlr.tensors.kernels import add_scaled, either, scale
-from adlr.tensors.scalars import Flag, Scalar, where
+from adlr.tensors.scalars import Flag, where
 
 
 class Velocity(Sgd):
-    def update(self, bucket: Bucket, lr: Scalar, valid: Flag) -> None:
+    def update(self, move: Move, valid: Flag) -> None:
+        bucket, lr, _ = move
         for chunk in bucket.chunks():
             velocities = chunk.buffers("momentum_buffer")
             grads = either(valid, chunk.gradients(self.l2(bucket.group)), velocities)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.optimizer import Optimizer, StateDict
 
-from adlr.directions import Direction
+from adlr.directions import Direction, Move
 from adlr.tensors.buckets import Bucket, Group, members
 from adlr.tensors.rounding import ROUNDING_ERROR
 from adlr.tensors.scalars import Flag, Scalar
@@ -34,8 +34,7 @@ class Wrapped(Direction):
 
     def can_mask(self) -> bool:
         """torch's fused Adam skips a step by `found_inf`. Its SGD would leave new state unset."""
-        adam = self.step_size_is_known and self.step_size is not None
-        return adam and all(group["fused"] for group in self.inner.param_groups)
+        return self._is_adam() and all(group["fused"] for group in self.inner.param_groups)
 
     def l2(self, group: Group) -> float:
         coupled = self.step_size_is_known and not group.get("decoupled_weight_decay")
@@ -53,11 +52,12 @@ class Wrapped(Direction):
             gain = max(gain, (1 - betas[0]) / (1 - betas[-1]))
         return float(gain ** (1 / 3))
 
-    def apply(self, moves: list[tuple[Bucket, Scalar]], valid: Flag) -> None:
+    def apply(self, moves: list[Move], valid: Flag) -> None:
         """One step of the inner optimizer, or more if a group holds weights of several rates."""
-        by_group: dict[int, dict[int, list[tuple[Bucket, Scalar]]]] = {}
-        for move in sorted(moves, key=lambda move: move[0].part):
-            by_group.setdefault(move[0].group_index, {}).setdefault(move[0].part, []).append(move)
+        by_group: dict[int, dict[int, list[Move]]] = {}
+        for move in sorted(moves, key=lambda move: move.bucket.part):
+            parts = by_group.setdefault(move.bucket.group_index, {})
+            parts.setdefault(move.bucket.part, []).append(move)
         passes = zip_longest(*[parts.values() for parts in by_group.values()], fillvalue=[])
         groups = self.inner.param_groups
         before, after = [dict(group) for group in groups], None
@@ -81,24 +81,35 @@ class Wrapped(Direction):
     def stand_still(self, buckets: list[Bucket], lr: Scalar) -> None:
         """Distributed checkpoints take a step of nothing, to see the state that it creates."""
         if lr == 0 and not any(grad.any() for bucket in buckets for grad in bucket.grads):
-            self._step([(bucket, 0.0) for bucket in buckets])
+            self._step([Move(bucket, 0.0) for bucket in buckets])
 
-    def _step(self, moves: list[tuple[Bucket, Scalar]], valid: Flag = True) -> None:
-        groups = self.inner.param_groups
-        rates = {bucket.group_index: float(lr) for bucket, lr in moves}
-        users = [group["lr"] for group in groups]
-        with self._showing([param for bucket, _ in moves for param in bucket.params]):
+    def _step(self, moves: list[Move], valid: Flag = True) -> None:
+        groups, asked = self.inner.param_groups, {move.bucket.group_index: move for move in moves}
+        settings = [self._settings(group, asked.get(index)) for index, group in enumerate(groups)]
+        users = [{k: group[k] for k in ours} for group, ours in zip(groups, settings, strict=True)]
+        with self._showing([param for move in moves for param in move.bucket.params]):
             try:
-                for index, (group, lr) in enumerate(zip(groups, users, strict=True)):
-                    rate = rates.get(index, 0.0)
-                    group["lr"] = torch.full_like(lr, rate) if isinstance(lr, Tensor) else rate
+                for group, ours in zip(groups, settings, strict=True):
+                    group.update(ours)
                 if isinstance(valid, Tensor):
                     vars(self.inner)["found_inf"] = (~valid).float()
                 self.inner.step()
             finally:
                 vars(self.inner).pop("found_inf", None)
-                for group, lr in zip(groups, users, strict=True):
-                    group["lr"] = lr
+                for group, theirs in zip(groups, users, strict=True):
+                    group.update(theirs)
+
+    def _settings(self, group: Group, move: Move | None) -> Group:
+        """What stands in a group for one step, in place of the user's settings."""
+        lr, rate = group["lr"], float(move.lr) if move else 0.0
+        settings: Group = {"lr": torch.full_like(lr, rate) if isinstance(lr, Tensor) else rate}
+        if move and self._is_adam():
+            first, second = group["betas"]
+            settings["betas"] = first * float(move.momentum_share), second
+        return settings
+
+    def _is_adam(self) -> bool:
+        return self.step_size_is_known and self.step_size is not None
 
     @contextmanager
     def _showing(self, params: list[Tensor]) -> Iterator[None]:

@@ -71,6 +71,7 @@ class Rule(Protocol):
         self,
         members: dict[Tensor, int | None],
         states: list[Any],
+        direction: Direction,
         adapting: bool,
         shard_group: dist.ProcessGroup | None,
     ) -> tuple[list[int], list[Any]]:
@@ -90,6 +91,9 @@ class Rule(Protocol):
 
     def rate(self, state: Any, clock: Clock) -> Scalar:
         """The part's rate in the fastest group, before any decay."""
+
+    def momentum_share(self, part: str, state: Any) -> Scalar:
+        """How much of its momentum the part keeps, from 0 to 1."""
 
     def describe(self, part: str, state: Any, clock: Clock) -> tuple[str, str]:
         """For a user: what a part's weights are, and what sets their rate."""
@@ -115,6 +119,7 @@ class OneRate:
         self,
         members: dict[Tensor, int | None],
         states: list[Any],
+        direction: Direction,
         adapting: bool,
         shard_group: dist.ProcessGroup | None,
     ) -> tuple[list[int], list[Any]]:
@@ -125,6 +130,9 @@ class OneRate:
 
     def pace(self, state: Any, squared_gradient: Scalar, run: Run) -> Any:
         return state
+
+    def momentum_share(self, part: str, state: Any) -> Scalar:
+        return 1.0
 
     def describe(self, part: str, state: Any, clock: Clock) -> tuple[str, str]:
         return "All weights", f"the agreement of gradients, now {state.signal:.2g}, moves it"

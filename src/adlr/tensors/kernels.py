@@ -119,6 +119,14 @@ def add_scaled(targets: list[Tensor], sources: Sequence[Tensor], factor: Scalar)
     torch._foreach_add_(targets, list(sources), alpha=factor)
 
 
+def add_unless(skip: Tensor, targets: list[Tensor], sources: list[Tensor], factor: Tensor) -> None:
+    """For aligned tensors. SGD's kernel needs no copy to keep a skipped step's NaN out."""
+    flags = {"nesterov": False, "maximize": True, "is_first_step": False}
+    numbers = {"momentum": 0.0, "weight_decay": 0.0, "dampening": 0.0}
+    plain: dict[str, Any] = flags | numbers
+    torch._fused_sgd_(targets, sources, [], lr=factor, found_inf=skip, **plain)
+
+
 def _as_entry_of(tensor: Tensor, number: Tensor) -> Tensor:
     """With a number of another dtype, a foreach kernel is launched once for each tensor."""
     return number.to(tensor.device, tensor.dtype)

@@ -43,7 +43,7 @@ class Drift:
     parts: ClassVar[tuple[str, ...]] = survey.PARTS
     split_from: ClassVar[dict[str, str]] = {"tables": "fresh"}
     State: ClassVar[Any] = DriftState
-    sums: ClassVar[int] = 8
+    sums: ClassVar[int] = 9
     holds_next_rate: ClassVar[bool] = False
     starts_at_lr: ClassVar[bool] = False
     buffer_names: ClassVar[tuple[str, ...]] = (SAMPLE, SHAPE)
@@ -72,6 +72,7 @@ class Drift:
         self,
         members: dict[Tensor, int | None],
         states: list[DriftState],
+        direction: Direction,
         adapting: bool,
         shard_group: dist.ProcessGroup | None,
     ) -> tuple[list[int], list[DriftState]]:
@@ -86,7 +87,8 @@ class Drift:
         for part in {part for facts, part in parts.items() if facts.part is None}:
             extent = survey.extent([facts for facts in everyone if parts[facts] == part], part)
             careful = gentle and part != survey.FRESH
-            begun = steering.begin(part, extent, careful, part == body, adapting)
+            orthogonal = direction.is_orthogonal and part == body == survey.FRESH
+            begun = steering.begin(part, extent, careful, part == body, orthogonal, adapting)
             states[part] = begun._replace(peak_factor=states[part].peak_factor)
             if old:
                 states[part] = states[part]._replace(rate=old, handed_over=old, warmed=1.0)
@@ -110,6 +112,9 @@ class Drift:
 
     def rate(self, state: DriftState, clock: Clock) -> Scalar:
         return state.rate * steering.catch_up(state, clock)
+
+    def momentum_share(self, part: str, state: DriftState) -> Scalar:
+        return steering.momentum_share(state) if part == "fresh" else 1.0
 
     def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
         signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"
@@ -142,6 +147,7 @@ def _measure(bucket: Bucket, share: Scalar, direction: Direction) -> Measurement
         squares, gauged = weighted_moved @ (importance * moved), importance @ counts * share**2
     sums = [
         weighted_behind @ g,
+        weighted_moved @ g,
         weighted_moved @ turned,
         weighted_behind @ behind,
         squares,

@@ -1,6 +1,6 @@
 """The rate of one part of the weights: a ceiling keeps it safe, and the signal tunes it below.
 
-A relative rate is a step over the size of the weights. These 13 numbers are all that is tuned.
+A relative rate is a step over the size of the weights. These 17 numbers are all that is tuned.
 """
 
 import math
@@ -15,6 +15,7 @@ from adlr.tensors.scalars import (
     clamp,
     exp,
     lerp,
+    magnitude,
     maximum,
     minimum,
     ratio,
@@ -27,7 +28,7 @@ REACH = {  # the relative ceiling, times the span
     TRAINED: 13.0,  # about half of that at which pretrained encoders collapse
     ADAPTERS: 2.5,  # the same, for a span that counts ranks
 }
-TOP = 0.4  # however narrow the network: policies fall apart above it
+TOP = 0.4  # however narrow the network
 START = 0.05  # a relative rate that suits most narrow networks
 FLOOR = 0.5  # of the highest rate so far: weights that turn back disagree at any rate
 SLACK = 0.45  # the disagreement to put up with, since the best rates do cause some jitter
@@ -36,7 +37,12 @@ GAIN = 2.0  # a steady signal moves the rate as a power of the age, and this is 
 WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its most coherent
 HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
+CHASE = 0.5  # the share of the slope that outlasts the steps, from which on momentum is only lag
 SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
+# An orthogonal step has the same effect at any width, so only depth bounds Muon on a fresh body.
+MUON_REACH = 12.0  # over the number of matrices: above it, deep post-norm transformers collapse
+MUON_TOP = 0.8  # policies fall apart above it
+MUON_SLACK = 0.2  # its steps jitter less than Adam's at the best rate
 
 UNKNOWN_STEP_SIZE = 100.0  # more than any optimizer's, so that its first steps are harmless
 
@@ -54,7 +60,8 @@ class DriftState(NamedTuple):
     weights: Scalar = 0.0
     size: Scalar = 0.0
     reach: Scalar = 0.0  # the relative ceiling that width and depth allow
-    sgd_reach: Scalar = 0.0  # and a further bound on it for SGD
+    top: Scalar = TOP
+    sgd_reach: Scalar = 0.0  # a further bound for SGD
     slack: Scalar = 0.0
     fresh: Scalar = 0.0  # 1 or 0
     damped: Scalar = 0.0  # 1 or 0
@@ -72,6 +79,7 @@ class DriftState(NamedTuple):
     # Running means.
     agreement: Scalar = 0.0
     jitter: Scalar = 0.0
+    slope_left: Scalar = 0.0  # after the steps between two measurements, of the slope before them
     coherence: Scalar = 0.0  # the distance moved, over that which noise would give
     alive: Scalar = 0.0  # the share of a tensor's weights that have a gradient,
     most_alive: Scalar = 0.0  # and the most that it has been
@@ -86,26 +94,32 @@ class DriftState(NamedTuple):
     was_held: Scalar = 0.0  # 1 if the path misses some steps since the last measurement
 
 
-def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -> DriftState:
+def begin(
+    part: int, extent: Extent, gentle: bool, body: bool, orthogonal: bool, adapting: bool
+) -> DriftState:
     """The state of a part that has just gained weights.
 
     It is `gentle` if no matrix is fresh, and the `body` if no part has more tensors.
     """
     part = FRESH if part == TABLES else part  # tables differ only in their size
-    reach = REACH[part] / extent.span
+    reach, top, slack = REACH[part] / extent.span, TOP, 0.0 if gentle else SLACK
     # A model that is trained throughout has little to gain and much to lose.
     start = min(reach, START) * (FLOOR**2 if gentle and part == TRAINED else 1.0)
+    if orthogonal:
+        reach, top, slack = MUON_REACH / extent.matrices, MUON_TOP, MUON_SLACK
+        start = FLOOR**2 * min(reach, top)
     # SGD can spend a whole step on one direction, so that step has a length. An adapter's acts
     # only through a few ranks, which a count of weights does not show.
     sgd_reach = FLOOR**2 * reach if part == ADAPTERS else SGD_LENGTH / sqrt(max(1, extent.weights))
     return DriftState(
-        target=0.0 if gentle else -SLACK,
-        slack=0.0 if gentle else SLACK,
+        target=0.0 - slack,
+        slack=slack,
         relative_rate=start,
-        relative_ceiling=min(reach, TOP),
+        relative_ceiling=min(reach, top),
         weights=float(extent.weights),
         size=extent.size,
         reach=reach,
+        top=top,
         sgd_reach=sgd_reach,
         fresh=float(part == FRESH),
         damped=float(body and not gentle),
@@ -121,7 +135,7 @@ def pull(state: DriftState) -> Scalar:
 
 
 def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
-    along, bend, away, moved, gauged, count, live, tensors = sums
+    along, uphill, bend, away, moved, gauged, count, live, tensors = sums
     first, age = state.measured_at == 0, minimum(state.age, HORIZON)
     steps, weight = maximum(1.0, state.age - state.measured_at), pull(state)
 
@@ -129,6 +143,8 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     agreement = where(first, 0.0, lerp(state.agreement, 2 * along, weight))
     jitter = where(first, 0.0, lerp(state.jitter, bend / spent, weight))
     signal = where(jitter > 0, ratio(agreement, jitter), where(agreement < 0, -1.0, 1.0))
+
+    slope_left = ratio(-uphill, maximum(magnitude(uphill), magnitude(bend - uphill)))
 
     distance, speed_of_noise = sqrt(ratio(moved, gauged)), _speed_of_noise(steps, run)
     speed = where(first, 1.0, minimum(1.0, ratio(distance, state.path)))
@@ -156,6 +172,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         path=0.0,
         agreement=agreement,
         jitter=jitter,
+        slope_left=where(first, 0.0, lerp(state.slope_left, slope_left, weight)),
         alive=alive,
         most_alive=most_alive,
         coherence=lerp(state.coherence, speed / speed_of_noise, weight),
@@ -178,14 +195,13 @@ def _bounded(state: DriftState, run: Run) -> tuple[Scalar, Scalar]:
         # The step size holds the coherence, and no allowance may lift a fresh ceiling.
         damping = where(state.fresh > 0, _allowance(state, run), 1.0)
     leeway = (1 + state.fresh * minimum(state.age + 1, HORIZON) / HORIZON) / damping
+    reach = state.reach
     if run.step_size is None:
         # Steps that are too short point one way too, so damping a fresh body's would hold it down.
-        reach = minimum(state.reach, state.sgd_reach * where(state.fresh > 0, damping, 1.0))
-    else:
-        reach = state.reach / where(state.fresh * state.damped > 0, run.step_size, 1.0)
-    ceiling = maximum(minimum(TOP, reach * leeway), state.inherited)
+        reach = minimum(reach, state.sgd_reach * where(state.fresh > 0, damping, 1.0))
+    ceiling = maximum(minimum(state.top, reach * leeway), state.inherited)
     starts = (state.age == 0) & (state.fresh > 0)
-    return where(starts, minimum(START, reach), state.relative_rate), ceiling
+    return where(starts, minimum(state.relative_rate, reach), state.relative_rate), ceiling
 
 
 def _gauge(
@@ -282,6 +298,11 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
         return paced
     held = DriftState(*[where(state.exempt > 0, *pair) for pair in zip(paced, state, strict=True)])
     return held._replace(was_held=1.0)
+
+
+def momentum_share(state: DriftState) -> Scalar:
+    """Momentum averages noise and overshoot. With neither it is lag, which makes a GAN spiral."""
+    return 1 - state.damped * clamp(0.0, state.slope_left / CHASE, 1.0)
 
 
 def catch_up(state: DriftState, clock: Clock) -> Scalar:

@@ -51,6 +51,7 @@ class Extent(NamedTuple):
     """The scales of one part."""
 
     weights: int
+    matrices: int
     size: float  # of a typical weight
     span: float  # grows with width and depth, as the effect of a step on the outputs does
     blank: bool  # whether the size is a mere guess
@@ -189,4 +190,4 @@ def extent(members: list[Facts], part: int) -> Extent:
     span = math.sqrt(sum(f.width if part == ADAPTERS else f.width**2 for f in matrices))
     # The lower median, which no odd tensor can raise.
     ranked = sorted(sizes or defaults)
-    return Extent(weights, ranked[(len(ranked) - 1) // 2], span, blank=not sizes)
+    return Extent(weights, len(matrices), ranked[(len(ranked) - 1) // 2], span, blank=not sizes)
