@@ -121,6 +121,32 @@ def deep_mlp_gan():
     return nn.ModuleDict(players)
 
 
+def normed_mlp_gan():
+    """Batch norm in the generator alone, as most tutorials have it."""
+    leaky = partial(nn.LeakyReLU, 0.2)
+    blocks = [(nn.Linear(n, 2 * n), nn.BatchNorm1d(2 * n), leaky()) for n in (64, 128)]
+    generator = nn.Sequential(
+        nn.Linear(32, 64), leaky(), *blocks[0], *blocks[1], nn.Linear(256, 196)
+    )
+    critic = networks.mlp(196, 256, 128, 1, activation=leaky)
+    return nn.ModuleDict({"generator": generator, "critic": critic})
+
+
+def wide_mlp_gan():
+    """Half a million weights."""
+    generator = networks.mlp(32, 128, 256, 512, 196)
+    critic = networks.mlp(196, 512, 256, 128, 1, activation=lambda: nn.LeakyReLU(0.2))
+    return nn.ModuleDict({"generator": generator, "critic": critic})
+
+
+def plain_conv_gan():
+    """No norm anywhere."""
+    players = conv_gan()
+    generator = players["generator"]
+    generator[2], generator[4] = nn.Identity(), nn.Sequential(nn.Conv2d(16, 16, 3, 1, 1), nn.ReLU())
+    return players
+
+
 def conv_gan():
     generator = nn.Sequential(
         *(nn.Linear(32, 16 * 49), nn.Unflatten(1, (16, 7, 7)), nn.BatchNorm2d(16), nn.ReLU()),

@@ -93,3 +93,11 @@ def wide_encoder():
     model = networks.VisionTransformer(width=256, depth=0)
     model.blocks = nn.TransformerEncoder(layer, 4)
     return model
+
+
+def deep_encoder():
+    """Twelve such layers, which collapse at rates that four of them bear."""
+    layers = [nn.TransformerEncoderLayer(96, 4, 256, 0, batch_first=True) for _ in range(12)]
+    model = networks.VisionTransformer(width=96, depth=0)
+    model.blocks = nn.Sequential(*layers)
+    return model

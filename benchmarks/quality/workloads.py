@@ -170,6 +170,10 @@ REAL_DEVELOP = {
     "gpt-256-long": from_scratch(lambda: real.wide_gpt(256, 4, tied=True), 2_000, 32),
     "gpt-512": from_scratch(lambda: real.wide_gpt(512, 3, tied=False), 300, 16),
     "encoder-256": from_scratch(lambda: tasks.classify(real.wide_encoder, data.cifar()), 500, 32),
+    "encoder-deep": from_scratch(lambda: tasks.classify(real.deep_encoder, data.cifar()), 250, 16),
+    "lstm-512": from_scratch(
+        lambda: tasks.next_character(partial(networks.Lstm, 512, 2), "code", 24), 300, 16
+    ),
     "resnet9": from_scratch(lambda: tasks.classify(networks.resnet9, data.cifar()), 600, 64),
 }
 
@@ -217,6 +221,7 @@ AWKWARD_DEVELOP = {
     ),
     "gan": Workload(lambda: awkward.gan(awkward.mlp_gan), 3_000, 64),
     "deep-gan": Workload(lambda: awkward.gan(awkward.deep_mlp_gan), 3_000, 64),
+    "normed-gan": Workload(lambda: awkward.gan(awkward.normed_mlp_gan), 3_000, 64),
 }
 
 AWKWARD_REPORT = {
@@ -236,6 +241,8 @@ AWKWARD_REPORT = {
         64,
     ),
     "conv-gan": Workload(lambda: awkward.gan(awkward.conv_gan), 2_000, 32),
+    "plain-conv-gan": Workload(lambda: awkward.gan(awkward.plain_conv_gan), 2_000, 32),
+    "wide-gan": Workload(lambda: awkward.gan(awkward.wide_mlp_gan), 2_000, 64),
 }
 
 

@@ -29,10 +29,11 @@ class Drift:
         self.reach = (13 if trained else 30) / np.linalg.norm([min(w.shape) for w in matrices])
         self.length = 5 / np.sqrt(sum(w.size for w in weights)) if self.sgd else np.inf
         self.x = min(self.reach, 0.05) * (0.25 if trained else 1)
-        self.top, self.slack = 0.4, 0.45
-        if not trained and any(isinstance(direction, Muon) for direction in directions):
-            self.reach, self.top, self.slack = 12 / len(matrices), 0.8, 0.2
-            self.x = min(self.reach, self.top) / 4
+        self.muon = not trained and any(isinstance(direction, Muon) for direction in directions)
+        self.slack = 0.2 if self.muon else 0.45
+        if self.muon:
+            self.reach = 12 / len(matrices)
+            self.x = min(self.reach, 0.8) / 4
         self.x = self.highest = self.x if trained else min(self.x, self.length * self.coherence)
 
     def noise(self, k):
@@ -68,10 +69,11 @@ class Drift:
         if self.sgd:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
         growth, damping = (1, 1) if self.trained else (1 + age / 2000, max(1, self.coherence))
-        self.x = min(self.x, self.top, growth * self.reach / damping, growth * self.length)
+        kept = 1 if self.trained else np.clip(1 - self.left / 0.5, 0, 1)
+        top = np.clip(1.6 * kept, 0.2, 0.8) if self.muon else 0.4
+        self.x = min(self.x, top, growth * self.reach / damping, growth * self.length)
         self.warmed = min(1, self.warmed + 1 / warm_up)
         self.rate = f * min(self.warmed, self.peak) * self.x * self.size
-        kept = 1 if self.trained else np.clip(1 - self.left / 0.5, 0, 1)
         if self.t % min(17, 1 + self.t // 25) == 0:
             gain = 2 / (age + warm_up) * f * self.peak
             self.adapt(self.sample(self.weights), self.sample(grads), live, age, gain)

@@ -60,12 +60,12 @@ class DriftState(NamedTuple):
     weights: Scalar = 0.0
     size: Scalar = 0.0
     reach: Scalar = 0.0  # the relative ceiling that width and depth allow
-    top: Scalar = TOP
     sgd_reach: Scalar = 0.0  # a further bound for SGD
     slack: Scalar = 0.0
     fresh: Scalar = 0.0  # 1 or 0
     damped: Scalar = 0.0  # 1 or 0
     blank: Scalar = 0.0  # 1 or 0
+    orthogonal: Scalar = 0.0  # 1 or 0
     # From a run under format 1, or without adlr.
     handed_over: Scalar = 0.0  # its rate, until the next step has made that a relative one,
     inherited: Scalar = 0.0  # which then stays allowed
@@ -119,11 +119,11 @@ def begin(
         weights=float(extent.weights),
         size=extent.size,
         reach=reach,
-        top=top,
         sgd_reach=sgd_reach,
         fresh=float(part == FRESH),
         damped=float(body and not gentle),
         blank=float(extent.blank),
+        orthogonal=float(orthogonal),
         exempt=float(not adapting),
     )
 
@@ -199,7 +199,10 @@ def _bounded(state: DriftState, run: Run) -> tuple[Scalar, Scalar]:
     if run.step_size is None:
         # Steps that are too short point one way too, so damping a fresh body's would hold it down.
         reach = minimum(reach, state.sgd_reach * where(state.fresh > 0, damping, 1.0))
-    ceiling = maximum(minimum(state.top, reach * leeway), state.inherited)
+    # Orthogonal steps hide their coherence, and a generator that outruns its critic collapses.
+    calm = clamp(FLOOR**2, momentum_share(state) / FLOOR, 1.0)
+    top = where(state.orthogonal > 0, MUON_TOP * calm, TOP)
+    ceiling = maximum(minimum(top, reach * leeway), state.inherited)
     starts = (state.age == 0) & (state.fresh > 0)
     return where(starts, minimum(state.relative_rate, reach), state.relative_rate), ceiling
 
