@@ -181,7 +181,7 @@ def test_format_2_with_its_first_sample_and_numbers(drift_kind):
     del fresh["slack"], fresh["alive"], fresh["most_alive"]
     optimizer.load_state_dict(saved)
     assert train(model, optimizer, range(30, 36)) == pytest.approx([rate] * 6, rel=0.6)
-    assert adlr.diagnostics(optimizer)["target"] == pytest.approx(-0.45)
+    assert adlr.diagnostics(optimizer)["target"] == pytest.approx(fresh["target"])
 
 
 def test_hooks_run_around_loading(kind):

@@ -23,6 +23,10 @@ def body(width=128, depth=4, learnt=False):
     return model
 
 
+def normalised(**options):
+    return body(**options).append(nn.LayerNorm(128))
+
+
 def step(optimizer, count=1):
     for _ in range(count):
         for group in optimizer.param_groups:
@@ -187,15 +191,16 @@ def test_a_body_that_joins_late_anneals_from_its_own_full_rate():
 @pytest.mark.parametrize(
     ("build", "expected"),
     [
-        (body, adlr.AdLRMuon),
-        (lambda: body(depth=2), adlr.AdLRAdamW),
+        (normalised, adlr.AdLRMuon),
+        (lambda: body(depth=9), adlr.AdLRMuon),
+        (body, adlr.AdLRAdamW),
         (lambda: nn.Sequential(nn.LSTM(8, 32), nn.Linear(32, 3)), adlr.AdLRMuon),
-        (lambda: body(learnt=True).append(nn.Linear(128, 3)), adlr.AdLRAdamW),
+        (lambda: normalised(learnt=True).append(nn.Linear(128, 3)), adlr.AdLRAdamW),
         (lambda: body(depth=8, learnt=True).requires_grad_(False) + body(), adlr.AdLRAdamW),
-        (lambda: body().to("meta"), adlr.AdLRAdamW),
+        (lambda: normalised().to("meta"), adlr.AdLRAdamW),
         (with_lora, adlr.AdLRAdamW),
     ],
-    ids=["fresh", "shallow", "recurrent", "trained", "frozen body", "not loaded", "lora"],
+    ids=["fresh", "deep", "plain", "recurrent", "trained", "frozen body", "not loaded", "lora"],
 )
 def test_auto_chooses(build, expected):
     optimizer = adlr.auto(build(), total_steps=7, weight_decay=0.1)
@@ -209,7 +214,7 @@ def test_auto_wants_the_model():
         adlr.auto(body().parameters())
 
 
-def test_a_shallow_critic_with_spectral_norm_is_still_a_shallow_mlp():
+def test_a_critic_with_spectral_norm_is_still_a_plain_mlp():
     layers = map(nn.utils.parametrizations.spectral_norm, body(depth=2))
     assert type(adlr.auto(nn.Sequential(*layers, nn.Linear(128, 1)))) is adlr.AdLRAdamW
 
@@ -250,12 +255,12 @@ def test_a_body_waits_for_a_new_head_while_its_steps_point_one_way():
 
 
 def test_auto_resumes_as_it_began_though_the_weights_are_trained_by_now():
-    first = step(adlr.auto(body(), total_steps=9), 3)
-    resumed = adlr.auto(body(learnt=True), total_steps=9)
+    first = step(adlr.auto(normalised(), total_steps=9), 3)
+    resumed = adlr.auto(normalised(learnt=True), total_steps=9)
     assert type(resumed) is adlr.AdLRAdamW
     scheduler = torch.optim.lr_scheduler.LambdaLR(resumed, lambda _: 1)
     with pytest.raises(ValueError, match="another model"):
-        resumed.load_state_dict(step(adlr.auto(body(depth=5))).state_dict())
+        resumed.load_state_dict(step(adlr.auto(normalised(depth=5))).state_dict())
     assert type(resumed) is adlr.AdLRAdamW
     resumed.load_state_dict(first.state_dict())
     scheduler.step()

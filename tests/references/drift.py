@@ -69,13 +69,14 @@ class Drift:
         if self.sgd:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
         growth, damping = (1, 1) if self.trained else (1 + age / 2000, max(1, self.coherence))
-        kept = 1 if self.trained else np.clip(1 - self.left / 0.5, 0, 1)
-        top = np.clip(1.6 * kept, 0.2, 0.8) if self.muon else 0.4
+        kept = 1 if self.trained else np.interp(self.left, [0.05, 0.15], [1, 0])
+        top = max(0.4, 0.8 * kept) if self.muon else 0.4
+        kept = kept if self.t >= 100 else 1
         self.x = min(self.x, top, growth * self.reach / damping, growth * self.length)
         self.warmed = min(1, self.warmed + 1 / warm_up)
         self.rate = f * min(self.warmed, self.peak) * self.x * self.size
         if self.t % min(17, 1 + self.t // 25) == 0:
-            gain = 2 / (age + warm_up) * f * self.peak
+            gain = 2 / (age + warm_up) * f * self.peak**2
             self.adapt(self.sample(self.weights), self.sample(grads), live, age, gain)
         self.path += self.rate
         if self.sgd:

@@ -63,7 +63,8 @@ def _adamw(
     torch._foreach_add_(steps, [torch.ones_like(steps[0]) if taken is None else taken] * len(steps))
     others = [squares, steps, peaks] if peaks else [squares, steps]
     for w, g, m, v, t, *peak in aligned(weights, grads, means, *others):
-        rate = lr if share is None else lr * _cut_momentum(m, g, t[0], beta1, share, skip)
+        if share is not None and skip is not None:
+            _cut_momentum(m, g, share.to(skip.device), skip)
         torch._fused_adamw_(
             w,
             g,
@@ -71,7 +72,7 @@ def _adamw(
             v,
             peak[0] if peak else [],
             t,
-            lr=rate,
+            lr=lr,
             beta1=beta1,
             beta2=beta2,
             eps=eps,
@@ -82,21 +83,7 @@ def _adamw(
         )
 
 
-def _cut_momentum(
-    means: list[Tensor],
-    grads: list[Tensor],
-    step: Tensor,
-    beta: float,
-    share: Tensor,
-    skip: Tensor | None,
-) -> Tensor:
-    """Has the kernel, which takes no tensor for `beta`, act as if it were `share * beta`.
-
-    The means move toward the gradients first. Returns the factor that mends the bias correction.
-    """
-    assert skip is not None
-    share, step = share.to(step.device), step.double().clamp(min=1)
-    precision = torch.float32 if step.is_cuda else torch.float64
+def _cut_momentum(means: list[Tensor], grads: list[Tensor], share: Tensor, skip: Tensor) -> None:
+    """The kernel takes no tensor for `beta1`. After this it acts as with `share * beta1`."""
     scale(means, torch.where(skip > 0, 1.0, share))
-    add_unless(skip, means, grads, (1 - share).to(precision))
-    return ((1 - beta**step) / (1 - (share * beta) ** step)).to(precision)
+    add_unless(skip, means, grads, 1 - share)

@@ -59,7 +59,7 @@ class Roster:
                         f"a parameter of shape {tuple(shape)} has a gradient of shape "
                         f"{tuple(grad.shape)}: after resizing it, set its grad to None"
                     )
-                kind = index, device, dtype, placement(param), part, grad.is_sparse, *state
+                kind = index, device, dtype, placement(param), part, grad.is_sparse, *sorted(state)
                 if (bucket := buckets.get(kind)) is None:
                     bucket = buckets[kind] = Bucket(group, index, part, [], [], [], grad.is_sparse)
                 bucket.params.append(param)

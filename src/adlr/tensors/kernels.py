@@ -41,8 +41,7 @@ def fused(arguments: str, mutates: Sequence[str]) -> Callable[[Kernel], Kernel]:
             if not isinstance(valid, Tensor):
                 return kernel(lr, None, weights, *rest)
             device = weights[0].device
-            if isinstance(lr, Tensor):
-                lr = lr.to(device, torch.float32 if device.type == "cuda" else torch.float64)
+            lr = _as_lr(lr, device) if isinstance(lr, Tensor) else lr
             return untraced(lr, valid.to(device, torch.float32), weights, *rest)
 
         return call
@@ -121,10 +120,23 @@ def add_scaled(targets: list[Tensor], sources: Sequence[Tensor], factor: Scalar)
 
 def add_unless(skip: Tensor, targets: list[Tensor], sources: list[Tensor], factor: Tensor) -> None:
     """For aligned tensors. SGD's kernel needs no copy to keep a skipped step's NaN out."""
-    flags = {"nesterov": False, "maximize": True, "is_first_step": False}
-    numbers = {"momentum": 0.0, "weight_decay": 0.0, "dampening": 0.0}
-    plain: dict[str, Any] = flags | numbers
-    torch._fused_sgd_(targets, sources, [], lr=factor, found_inf=skip, **plain)
+    torch._fused_sgd_(
+        targets,
+        sources,
+        [],
+        lr=_as_lr(factor, skip.device),
+        momentum=0.0,
+        weight_decay=0.0,
+        dampening=0.0,
+        nesterov=False,
+        maximize=True,
+        is_first_step=False,
+        found_inf=skip,
+    )
+
+
+def _as_lr(number: Tensor, device: torch.device) -> Tensor:
+    return number.to(device, torch.float32 if device.type == "cuda" else torch.float64)
 
 
 def _as_entry_of(tensor: Tensor, number: Tensor) -> Tensor:

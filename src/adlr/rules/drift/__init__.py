@@ -113,8 +113,8 @@ class Drift:
     def rate(self, state: DriftState, clock: Clock) -> Scalar:
         return state.rate * steering.catch_up(state, clock)
 
-    def momentum_share(self, part: str, state: DriftState) -> Scalar:
-        return steering.momentum_share(state) if part == "fresh" else 1.0
+    def momentum_share(self, part: str, state: DriftState, run: Run) -> Scalar:
+        return steering.momentum_share(state, run) if part == "fresh" else 1.0
 
     def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
         signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"
@@ -135,7 +135,7 @@ def _measure(bucket: Bucket, share: Scalar, direction: Direction) -> Measurement
     sample = Sample(bucket)
     w, g, past = sample.weights, sample.gradients, sample.past
     behind, moved, turned = past.anchor - w, w - past.weights, g - past.gradients
-    live = g.sign().abs_()
+    live = torch.ne(g, 0, out=torch.empty_like(g))
     if l2 := direction.l2(bucket.group):
         g, turned = g.add(w, alpha=l2), turned.add_(moved, alpha=l2)
     counts = past.multiplicity.clamp(min=0)

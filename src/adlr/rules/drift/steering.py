@@ -1,6 +1,6 @@
 """The rate of one part of the weights: a ceiling keeps it safe, and the signal tunes it below.
 
-A relative rate is a step over the size of the weights. These 17 numbers are all that is tuned.
+A relative rate is a step over the size of the weights. These 18 numbers are all that is tuned.
 """
 
 import math
@@ -37,13 +37,14 @@ GAIN = 2.0  # a steady signal moves the rate as a power of the age, and this is 
 WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its most coherent
 HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
-CHASE = 0.5  # the share of the slope that outlasts the steps, from which on momentum is only lag
+CHASE = (0.05, 0.15)  # shares of the slope that outlast the steps: between them, momentum is cut
 SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
 # An orthogonal step has the same effect at any width, so only depth bounds Muon on a fresh body.
 MUON_REACH = 12.0  # over the number of matrices: above it, deep post-norm transformers collapse
 MUON_TOP = 0.8  # policies fall apart above it
 MUON_SLACK = 0.2  # its steps jitter less than Adam's at the best rate
 
+NO_BIAS = 1e-7  # what is left of Adam's bias correction, which takes its momentum to be constant
 UNKNOWN_STEP_SIZE = 100.0  # more than any optimizer's, so that its first steps are harmless
 
 
@@ -152,7 +153,8 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (gauged > 0)
         state = _gauge(state, distance / speed_of_noise, steps, weight, seen, run)
 
-    gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * run.clock.warm_up
+    # Under a scheduler's warm-up the signal speaks of a lower rate than the one that it steers.
+    gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * run.clock.warm_up**2
     alive = lerp(state.alive, ratio(live, tensors), weight)
     most_alive = maximum(state.most_alive, alive)
     # Units that a high rate has killed cause no jitter, so the signal alone would raise it further.
@@ -200,8 +202,7 @@ def _bounded(state: DriftState, run: Run) -> tuple[Scalar, Scalar]:
         # Steps that are too short point one way too, so damping a fresh body's would hold it down.
         reach = minimum(reach, state.sgd_reach * where(state.fresh > 0, damping, 1.0))
     # Orthogonal steps hide their coherence, and a generator that outruns its critic collapses.
-    calm = clamp(FLOOR**2, momentum_share(state) / FLOOR, 1.0)
-    top = where(state.orthogonal > 0, MUON_TOP * calm, TOP)
+    top = where(state.orthogonal > 0, maximum(TOP, MUON_TOP * (1 - _chase(state))), TOP)
     ceiling = maximum(minimum(top, reach * leeway), state.inherited)
     starts = (state.age == 0) & (state.fresh > 0)
     return where(starts, minimum(state.relative_rate, reach), state.relative_rate), ceiling
@@ -303,9 +304,16 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     return held._replace(was_held=1.0)
 
 
-def momentum_share(state: DriftState) -> Scalar:
+def _chase(state: DriftState) -> Scalar:
+    """1 while steps leave the slope as it was, as in a GAN; 0 with noise or overshoot."""
+    return state.damped * clamp(0.0, (state.slope_left - CHASE[0]) / (CHASE[1] - CHASE[0]), 1.0)
+
+
+def momentum_share(state: DriftState, run: Run) -> Scalar:
     """Momentum averages noise and overshoot. With neither it is lag, which makes a GAN spiral."""
-    return 1 - state.damped * clamp(0.0, state.slope_left / CHASE, 1.0)
+    if run.min_lr == run.max_lr:  # the user has taken over
+        return 1.0
+    return where(run.momentum**state.age < NO_BIAS, 1 - _chase(state), 1.0)
 
 
 def catch_up(state: DriftState, clock: Clock) -> Scalar:
