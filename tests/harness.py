@@ -1,7 +1,7 @@
 """A small noisy regression, and the optimizers to run on it."""
 
 import io
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import torch
@@ -47,6 +47,7 @@ def network(seed=0, dtype=torch.float32, width=15):
     return nn.Sequential(*layers).to(dtype)
 
 
+@cache
 def batch(step, size=32):
     random = torch.Generator().manual_seed(step)
     x = torch.randn(size, 6, generator=random)

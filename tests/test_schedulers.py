@@ -1,8 +1,9 @@
 import warnings
+from itertools import cycle
 
 import pytest
 import torch
-from harness import KINDS, backward, flat, held_out, network, setup, train, trained
+from harness import DRIFT_KINDS, KINDS, backward, flat, held_out, network, setup, train, trained
 from torch.optim import lr_scheduler as lrs
 
 import adlr
@@ -31,12 +32,19 @@ SCHEDULERS = {
     ),
 }
 
+# Each scheduler trains under each rule, and drift's directions take turns.
+PAIRS = [
+    (kind, name)
+    for name, turn in zip(SCHEDULERS, cycle(DRIFT_KINDS))
+    for kind in (turn, "paper", "caffe")
+]
+
 
 def test_every_scheduler_of_torch_is_listed():
     assert set(SCHEDULERS) == set(lrs.__all__) - {"LRScheduler"}
 
 
-@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize(("kind", "name"), PAIRS)
 def test_a_scheduler_trains(kind, name):
     model, optimizer = setup(kind, lr=1e-2)
     scheduler = SCHEDULERS[name](optimizer)

@@ -62,7 +62,9 @@ def test_the_rate_still_reacts_after_100_000_steps():
     torch.manual_seed(0)
     weight = torch.randn(50)
     optimizer = adlr.AdLRAdamW([weight])
-    descend(weight, optimizer, 100_000, lambda w: w)
+    for _ in range(100_000):
+        weight.grad = torch.normal(weight, 1.0)
+        optimizer.step()
     settled = adlr.current_lr(optimizer)
     descend(weight, optimizer, 1_000, lambda w: torch.ones_like(w))
     assert adlr.current_lr(optimizer) > 1.5 * settled

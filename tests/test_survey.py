@@ -209,6 +209,20 @@ def test_auto_chooses(build, expected):
     assert optimizer.state_dict()["param_groups"][0]["adlr"]["total_steps"] == 7
 
 
+def test_muons_ceiling_falls_with_depth_and_not_with_width():
+    def relative_ceiling(width, depth):
+        return adlr.diagnostics(step(adlr.AdLRMuon(body(width, depth))))["ceiling"] * width**0.5
+
+    assert relative_ceiling(128, 24) == pytest.approx(relative_ceiling(32, 24), rel=0.05)
+    assert relative_ceiling(32, 48) == pytest.approx(relative_ceiling(32, 24) / 2, rel=0.05)
+
+
+def test_muon_with_no_matrix_of_its_own_has_adamws_ceiling():
+    with pytest.warns(UserWarning, match="acts as AdLRAdamW"):
+        optimizer = adlr.AdLRMuon([{"params": body(512).parameters(), "muon": False}])
+    assert adlr.diagnostics(step(optimizer))["ceiling"] == ceiling(body(512))
+
+
 def test_auto_wants_the_model():
     with pytest.raises(TypeError, match="the model itself"):
         adlr.auto(body().parameters())

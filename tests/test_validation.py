@@ -195,6 +195,17 @@ def test_weights_that_another_optimizer_trains_and_odd_buffers_are_kept_too():
         adlr.load_best(optimizer, network())
 
 
+def test_a_frozen_teacher_is_kept_and_a_frozen_body_is_not_copied():
+    student, teacher, body = network(), network(1), nn.Linear(200, 200)
+    model = nn.ModuleList([student, teacher.requires_grad_(False), body.requires_grad_(False)])
+    optimizer, before = adlr.AdLRAdamW(student, total_steps=9), flat(model)
+    adlr.validate(optimizer, model, 1)
+    teacher[2].weight.data.lerp_(student[2].weight.data, 0.5)
+    adlr.load_best(optimizer, model)
+    assert flat(model).equal(before)
+    assert len(optimizer.state_dict()["param_groups"][0]["adlr"]["best"]["rest"]) < 200 * 200
+
+
 def test_a_weight_that_seldom_has_a_gradient_is_averaged_over_all_steps():
     often, seldom = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(2))
     optimizer = adlr.AdLRAdamW([often, seldom], average=True)

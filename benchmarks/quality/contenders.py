@@ -32,7 +32,6 @@ UNTUNED = {
     "dog": f"{HERE}.rivals.AveragedDoG,lr=1,schedule=None,reps_rel={{first_distance}},{L2}",
     "mechanic": f"{HERE}.rivals.Mechanic,lr=1,{DECAY}",
     "adlr-sgd": f"adlr,{L2}",
-    "adlr-adamw-for-gans": f"adlr-adamw,max_lr=3e-4,{DECAY}",
     **{name: f"{name},{DECAY}" for name in ("adlr-auto", "adlr-adamw", "adlr-muon")},
     **{f"adaptive-{k}": text.replace(",", ":drift,", 1) for k, (text, _) in WRAPPABLE.items()},
 }

@@ -21,13 +21,16 @@ class Move(NamedTuple):
 
 class Direction:
     step_size: float | None = 1.0  # per unit of rate, at most; None if it follows the gradient's
-    is_orthogonal = False  # whether a matrix moves as far along each of its singular vectors
     step_size_is_known = True  # or else the rule must measure it
     takes_sparse = False
 
     def can_mask(self) -> bool:
         """Whether a step can be made void on the device, with no read by the host."""
         return True
+
+    def orthogonalises(self, param: Tensor, group: Group) -> bool:
+        """Whether a step moves this matrix as far along each of its singular vectors."""
+        return False
 
     def buffers(self, param: Tensor, group: Group, old: Buffers) -> Buffers:
         """A parameter's state before its first step, of the same kind as any that it has."""

@@ -23,8 +23,6 @@ SMALL = 2**12  # elements in a matrix up to which float32 is as fast as bfloat16
 
 
 class Muon(AdamW):
-    is_orthogonal = True
-
     def __init__(self) -> None:
         self.stacks: dict[Tensor, bool] = {}  # what a module shows; elsewhere shapes decide
 

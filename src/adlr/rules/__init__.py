@@ -71,11 +71,14 @@ class Rule(Protocol):
         self,
         members: dict[Tensor, int | None],
         states: list[Any],
-        direction: Direction,
+        orthogonal: bool,
         adapting: bool,
         shard_group: dist.ProcessGroup | None,
     ) -> tuple[list[int], list[Any]]:
-        """Gives a part to each parameter that has none. Returns everyone's, and the new states."""
+        """Gives a part to each parameter that has none. Returns everyone's, and the new states.
+
+        `orthogonal` says whether any matrix takes orthogonal steps.
+        """
 
     def due(self, step: Scalar, direction: Direction) -> Flag:
         """Whether this step, counted from the last admission, is measured."""
@@ -119,7 +122,7 @@ class OneRate:
         self,
         members: dict[Tensor, int | None],
         states: list[Any],
-        direction: Direction,
+        orthogonal: bool,
         adapting: bool,
         shard_group: dist.ProcessGroup | None,
     ) -> tuple[list[int], list[Any]]:

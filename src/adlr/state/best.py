@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import TypedDict
 
@@ -53,19 +54,15 @@ def record(
     for param in params:
         if WEIGHTS in states.get(param, {}):
             states[param][WEIGHTS].copy_(param)
-    own = set(params)
-    rest = {
-        name: tensor.detach().cpu()
-        for name, tensor in _tensors(model).items()
-        if tensor not in own and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
-    }
+    left_out = {*params, *_frozen_for_good(model)}
+    rest = {k: v.detach().cpu() for k, v in _tensors(model).items() if v not in left_out}
     torch.save(rest, file := io.BytesIO())
     best["loss"], best["step"], best["rest"] = loss, step, file.getvalue()
 
 
 @torch.no_grad()
 def restore_rest(best: Best, model: nn.Module) -> None:
-    """Puts back the buffers, and the weights that other optimizers train."""
+    """Puts back the buffers, and the weights that change by other means."""
     kept, tensors = torch.load(io.BytesIO(best["rest"] or b""), weights_only=True), _tensors(model)
     if missing := kept.keys() - tensors.keys():
         raise ValueError(f"this is not the model that was validated: it has no {min(missing)}")
@@ -74,6 +71,14 @@ def restore_rest(best: Best, model: nn.Module) -> None:
             tensors[name].copy_(values)
         else:  # some buffers grow, such as those of quantisation's observers
             tensors[name].data = values.to(tensors[name].device)
+
+
+def _frozen_for_good(model: nn.Module) -> list[Tensor]:
+    """Frozen weights, but for those that mirror trained ones, as a teacher's or an average's do."""
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+    trained = Counter(weight.shape for weight in model.parameters() if weight.requires_grad)
+    surplus = Counter(weight.shape for weight in frozen) - trained
+    return [weight for weight in frozen if weight.shape in surplus]
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -204,7 +204,9 @@ class Keeper:
             load(shared, name, rule) if clock.step else rule.start(clock.first_lr)
             for name in rule.parts
         ]
-        parts, after = rule.admit(known, before, self.direction, shared["adapt"], shard_group)
+        own = any(self.direction.orthogonalises(*member) for member in training.items())
+        orthogonal = any(shards.from_every_rank([own], shard_group))
+        parts, after = rule.admit(known, before, orthogonal, shared["adapt"], shard_group)
         own = []
         for (param, group), part in zip(training.items(), parts, strict=True):
             self.roster.parts[param], states[param][PART] = part, torch.tensor(part)

@@ -72,7 +72,7 @@ class Drift:
         self,
         members: dict[Tensor, int | None],
         states: list[DriftState],
-        direction: Direction,
+        orthogonal: bool,
         adapting: bool,
         shard_group: dist.ProcessGroup | None,
     ) -> tuple[list[int], list[DriftState]]:
@@ -87,8 +87,8 @@ class Drift:
         for part in {part for facts, part in parts.items() if facts.part is None}:
             extent = survey.extent([facts for facts in everyone if parts[facts] == part], part)
             careful = gentle and part != survey.FRESH
-            orthogonal = direction.is_orthogonal and part == body == survey.FRESH
-            begun = steering.begin(part, extent, careful, part == body, orthogonal, adapting)
+            muon = orthogonal and part == body == survey.FRESH
+            begun = steering.begin(part, extent, careful, part == body, muon, adapting)
             states[part] = begun._replace(peak_factor=states[part].peak_factor)
             if old:
                 states[part] = states[part]._replace(rate=old, handed_over=old, warmed=1.0)

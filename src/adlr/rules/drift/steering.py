@@ -40,8 +40,8 @@ TRAIL = 3.0  # the anchor and the running means reach back about a quarter of th
 CHASE = (0.05, 0.15)  # shares of the slope that outlast the steps: between them, momentum is cut
 SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
 # An orthogonal step has the same effect at any width, so only depth bounds Muon on a fresh body.
-MUON_REACH = 12.0  # over the number of matrices: above it, deep post-norm transformers collapse
-MUON_TOP = 0.8  # policies fall apart above it
+MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers are fragile
+MUON_TOP = 0.8  # narrow networks gain nothing above it
 MUON_SLACK = 0.2  # its steps jitter less than Adam's at the best rate
 
 NO_BIAS = 1e-7  # what is left of Adam's bias correction, which takes its momentum to be constant
@@ -113,7 +113,7 @@ def begin(
     # only through a few ranks, which a count of weights does not show.
     sgd_reach = FLOOR**2 * reach if part == ADAPTERS else SGD_LENGTH / sqrt(max(1, extent.weights))
     return DriftState(
-        target=0.0 - slack,
+        target=0.0 - slack,  # never -0.0
         slack=slack,
         relative_rate=start,
         relative_ceiling=min(reach, top),
@@ -144,7 +144,6 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     agreement = where(first, 0.0, lerp(state.agreement, 2 * along, weight))
     jitter = where(first, 0.0, lerp(state.jitter, bend / spent, weight))
     signal = where(jitter > 0, ratio(agreement, jitter), where(agreement < 0, -1.0, 1.0))
-
     slope_left = ratio(-uphill, maximum(magnitude(uphill), magnitude(bend - uphill)))
 
     distance, speed_of_noise = sqrt(ratio(moved, gauged)), _speed_of_noise(steps, run)

@@ -1,0 +1,83 @@
+"""Momentum is cut while it is only lag."""
+
+import pytest
+import torch
+from harness import KINDS, wrapping
+
+import adlr
+
+ADAMW = wrapping(torch.optim.AdamW, betas=(0.85, 0.99), eps=1e-12, weight_decay=0.0)
+
+
+def last_move(build, noise=0.0, dtype=torch.float64, spoilt=(), **options):
+    """150 steps down a steady slope, and then one on which the slope has turned."""
+    torch.manual_seed(0)
+    weight, slope = (torch.randn(2, 12, 12) / 4).to(dtype).unbind()
+    optimizer = build([weight := weight.clone()], **options)
+    for step in range(150):
+        if step in spoilt:
+            weight.grad = torch.full_like(weight, torch.nan)
+            optimizer.step()
+        weight.grad = slope + noise * torch.randn_like(slope)
+        optimizer.step()
+    before, weight.grad = weight.clone(), -slope
+    optimizer.step()
+    return torch.cosine_similarity(weight - before, slope, dim=1).mean().item(), weight, optimizer
+
+
+@pytest.mark.parametrize("build", [adlr.AdLRAdamW, adlr.AdLRMuon, ADAMW])
+def test_it_is_cut_on_a_steady_slope_unless_the_weights_are_trained_or_the_rate_is_pinned(build):
+    assert last_move(build)[0] > 0.7
+    assert last_move(build, pretrained=True)[0] < -0.7
+    assert last_move(build, min_lr=0.01, max_lr=0.01)[0] < -0.7
+
+
+@pytest.mark.parametrize("build", [adlr.AdLRAdamW, adlr.AdLRMuon, ADAMW])
+def test_noise_is_averaged_in_full(build):
+    torch.manual_seed(0)
+    weight = torch.randn(12, 12) / 4
+    optimizer = build([weight])
+    for _ in range(150):
+        weight.grad = torch.randn_like(weight)
+        optimizer.step()
+    state = optimizer.state[weight]
+    mean = state.get("exp_avg", state.get("momentum_buffer"))
+    assert mean.std() == pytest.approx((0.15 / 1.85) ** 0.5, rel=0.25)
+
+
+def test_a_wrapped_adamw_takes_the_same_steps_and_keeps_its_betas():
+    _, weight, optimizer = last_move(ADAMW, noise=0.5)
+    torch.testing.assert_close(weight, last_move(adlr.AdLRAdamW, noise=0.5)[1])
+    assert optimizer.param_groups[0]["betas"] == (0.85, 0.99)
+
+
+@pytest.mark.parametrize("how", ["late", "recorded"])
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_a_gpus_arithmetic_cuts_alike_and_skips_a_nan(kind, how, compute):
+    expected = last_move(KINDS[kind], noise=0.5, weight_decay=0.1)[1]
+    compute(how)
+    weight = last_move(KINDS[kind], noise=0.5, spoilt=[140], weight_decay=0.1)[1]
+    torch.testing.assert_close(weight, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_in_16_bits(kind, dtype, arithmetic):
+    assert last_move(KINDS[kind], dtype=dtype)[0] > 0.6
+
+
+def test_two_players_do_not_spiral_outwards(monkeypatch):
+    def distance_from_the_equilibrium():
+        torch.manual_seed(0)
+        x, y = torch.randn(8, 8), torch.randn(8, 8)
+        lowering, raising = adlr.AdLRAdamW([x]), adlr.AdLRAdamW([y], maximize=True)
+        for _ in range(600):  # the game is the sum of x * y
+            x.grad = y.clone()
+            lowering.step()
+            y.grad = x.clone()
+            raising.step()
+        return torch.stack([x, y]).std()
+
+    assert distance_from_the_equilibrium() < 5
+    monkeypatch.setattr("adlr.rules.drift.steering.NO_BIAS", 0.0)
+    assert distance_from_the_equilibrium() > 10
