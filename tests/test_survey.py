@@ -27,6 +27,10 @@ def normalised(**options):
     return body(**options).append(nn.LayerNorm(128))
 
 
+def convolutions(last):
+    return nn.Sequential(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3), last)
+
+
 def step(optimizer, count=1):
     for _ in range(count):
         for group in optimizer.param_groups:
@@ -194,13 +198,28 @@ def test_a_body_that_joins_late_anneals_from_its_own_full_rate():
         (normalised, adlr.AdLRMuon),
         (lambda: body(depth=9), adlr.AdLRMuon),
         (body, adlr.AdLRAdamW),
+        (lambda: convolutions(nn.Linear(16, 10)), adlr.AdLRMuon),
+        (lambda: convolutions(nn.Linear(16, 1)), adlr.AdLRAdamW),
+        (lambda: convolutions(nn.ConvTranspose2d(16, 3, 4)), adlr.AdLRAdamW),
         (lambda: nn.Sequential(nn.LSTM(8, 32), nn.Linear(32, 3)), adlr.AdLRMuon),
         (lambda: normalised(learnt=True).append(nn.Linear(128, 3)), adlr.AdLRAdamW),
         (lambda: body(depth=8, learnt=True).requires_grad_(False) + body(), adlr.AdLRAdamW),
         (lambda: normalised().to("meta"), adlr.AdLRAdamW),
         (with_lora, adlr.AdLRAdamW),
     ],
-    ids=["fresh", "deep", "plain", "recurrent", "trained", "frozen body", "not loaded", "lora"],
+    ids=[
+        "fresh",
+        "deep",
+        "plain",
+        "classifier",
+        "critic",
+        "generator",
+        "recurrent",
+        "trained",
+        "frozen body",
+        "not loaded",
+        "lora",
+    ],
 )
 def test_auto_chooses(build, expected):
     optimizer = adlr.auto(build(), total_steps=7, weight_decay=0.1)

@@ -38,6 +38,7 @@ WITHOUT = {
     "slack": _constants(SLACK=0.0),
     "dying": _constants(DYING=0.0),
     "momentum-cut": _constants(NO_BIAS=0.0),
+    "headway": _constants(HEADWAY=0.0),
     "floor": _constants(FLOOR=0.0),
     "warm-up": _start(warmed=1.0),
     "top": _constants(TOP=1e9),

@@ -13,6 +13,7 @@ from adlr.tensors.matrices import hidden_matrices
 
 CLASSES: dict[str, type[AdLRAdamW | AdLRMuon]] = {"AdLRAdamW": AdLRAdamW, "AdLRMuon": AdLRMuon}
 DEEPEST_MLP = 7  # hidden layers: more of them are rather a transformer with norms of its own
+CONVOLUTION = nn.modules.conv._ConvNd
 NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
@@ -28,7 +29,7 @@ def auto(
     Say how the run ends: give `total_steps`, or use a scheduler that decays, or set `average`.
 
     Args:
-        model: the module to train. An MLP without normalisation gets `AdLRAdamW`.
+        model: the module to train. One that may be part of a GAN, and has no norm, gets AdamW.
         weight_decay, pretrained, **options: as for `AdLRAdamW`; `total_steps` is among them.
 
     Example:
@@ -72,7 +73,7 @@ def _build(
 
 def _suits_muon(model: nn.Module, pretrained: bool | None) -> bool:
     hidden = hidden_matrices(model)
-    if pretrained or _is_plain_mlp(model, {weight for weight in hidden if weight.requires_grad}):
+    if pretrained or _may_play_in_a_gan(model, hidden):
         return False
     # Frozen matrices count, since they may be the trained body. Quantised ones always are.
     if any(weight.is_meta or not weight.is_floating_point() for weight in hidden):
@@ -83,12 +84,16 @@ def _suits_muon(model: nn.Module, pretrained: bool | None) -> bool:
     return all(_mostly_fresh(some, pretrained) for some in (list(everyone.values()), training))
 
 
-def _is_plain_mlp(model: nn.Module, matrices: set[Tensor]) -> bool:
-    """Muon cannot train a GAN of these, at any rate."""
-    layers = list(model.modules())
-    linear = {w for layer in layers if isinstance(layer, nn.Linear) for w in layer.parameters()}
-    normalised = any(isinstance(layer, NORMS) for layer in layers)
-    return matrices <= linear and len(matrices) <= DEEPEST_MLP and not normalised
+def _may_play_in_a_gan(model: nn.Module, hidden: set[Tensor]) -> bool:
+    """An MLP, or a network that gives a picture or one score. Muon needs norms to train a GAN."""
+    if any(isinstance(layer, NORMS) for layer in model.modules()):
+        return False
+    linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    layers = [layer for layer in model.modules() if isinstance(layer, (nn.Linear, CONVOLUTION))]
+    if not (layers and hidden <= {*nn.ModuleList(layers).parameters()}):  # recurrent, for one
+        return False
+    mlp = len(layers) == len(linear) and len(hidden) <= DEEPEST_MLP
+    return mlp or not isinstance(layers[-1], nn.Linear) or layers[-1].out_features == 1
 
 
 def _mostly_fresh(matrices: list[Facts], pretrained: bool | None) -> bool:
