@@ -47,6 +47,18 @@ def test_a_step_never_waits_for_the_device(class_kind, average, capturable, samp
     assert_matches_the_cpu(model, class_kind, 60)
 
 
+@pytest.mark.parametrize("capturable", [False, True])
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_momentum_is_cut_on_a_steady_slope(kind, capturable):
+    torch.manual_seed(0)
+    weight, slope = (torch.randn(12, 12, device="cuda") / 4 for _ in range(2))
+    optimizer = KINDS[kind]([weight], capturable=capturable, total_steps=1_000)
+    for sign in [1] * 140 + [torch.nan, 1, -1]:
+        before, weight.grad = weight.clone(), sign * slope
+        optimizer.step()
+    assert torch.cosine_similarity(weight - before, slope).mean() > 0.7
+
+
 def test_a_fused_optimizer_is_wrapped_without_waiting():
     model, twin = network().cuda(), network()
     optimizer, plain = (
