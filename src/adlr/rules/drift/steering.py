@@ -38,7 +38,7 @@ WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its 
 HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
 CHASE = (0.05, 0.15)  # shares of the slope that outlast the steps: between them, momentum is cut
-HEADWAY = 4.0  # the least signal of steady travel, over the share of the slope that is left
+HEADWAY = 4.0  # the signal that steady travel gives at least, for each further share of the slope
 SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
 # An orthogonal step has the same effect at any width, so only depth bounds Muon on a fresh body.
 MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers are fragile
@@ -161,9 +161,11 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     # A trained part has its far lower ceiling instead.
     target = state.fresh * DYING * ratio(most_alive - alive, most_alive) - state.slack
     if run.step_size_is_known and run.step_size is not None:
-        # Adam's steps that keep going downhill and get nowhere are in a chase, and too long for it.
+        # Adam's steps that keep going downhill and get nowhere are in a chase. That stops the rate
+        # from rising, but must not lower it, since the start on a plateau looks the same.
         adam = (state.fresh * state.damped > 0) & (state.orthogonal == 0) & (jitter > 0)
-        target = target + where(adam, HEADWAY * maximum(0.0, state.slope_left), 0.0)
+        headway = where(adam, HEADWAY * maximum(0.0, state.slope_left - CHASE[1]), 0.0)
+        target = clamp(target, signal, target + headway)
     error = where(first, 0.0, clamp(-1.0, signal - target, 1.0))
     floor = maximum(state.relative_floor, FLOOR * state.relative_rate)
     # Weights that began at nothing show their size only by how far they travel.
