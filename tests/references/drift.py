@@ -101,7 +101,7 @@ class Drift:
             self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
             self.jitter += a * ((g - self.g) @ moved / (1 - self.beta**k) - self.jitter)
             exempt = self.trained or self.sgd or self.muon or self.jitter <= 0
-            headway = 0 if exempt else 4 * max(0, self.left - 0.15)
+            headway = 0 if exempt else 4 * max(0, self.left - 0.15 * (self.t < 100))
             self.left += a * (-g @ moved / np.abs([g @ moved, self.g @ moved]).max() - self.left)
             self.anchor = self.anchor + a * (w - self.anchor)
             shares = self.sample(map(np.full_like, self.weights, self.shares, strict=True))
@@ -111,7 +111,8 @@ class Drift:
             self.alive += a * (live - self.alive)
             self.most_alive = max(self.most_alive, self.alive)
             target = 0 if self.trained else 4 * (1 - self.alive / self.most_alive) - self.slack
-            error = signal - target if signal < target else max(0, signal - target - headway)
+            error = signal - target - headway
+            error = max(error, min(0, signal - target)) if self.t < 100 else error
             self.x *= np.exp(k * gain * np.clip(error, -1, 1))
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0

@@ -38,7 +38,7 @@ WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its 
 HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
 CHASE = (0.05, 0.15)  # shares of the slope that outlast the steps: between them, momentum is cut
-HEADWAY = 4.0  # the signal that steady travel gives at least, for each further share of the slope
+HEADWAY = 4.0  # the signal that steady travel gives at least, over the share of the slope left
 SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
 # An orthogonal step has the same effect at any width, so only depth bounds Muon on a fresh body.
 MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers are fragile
@@ -161,11 +161,8 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     # A trained part has its far lower ceiling instead.
     target = state.fresh * DYING * ratio(most_alive - alive, most_alive) - state.slack
     if run.step_size_is_known and run.step_size is not None:
-        # Adam's steps that keep going downhill and get nowhere are in a chase. That stops the rate
-        # from rising, but must not lower it, since the start on a plateau looks the same.
         adam = (state.fresh * state.damped > 0) & (state.orthogonal == 0) & (jitter > 0)
-        headway = where(adam, HEADWAY * maximum(0.0, state.slope_left - CHASE[1]), 0.0)
-        target = clamp(target, signal, target + headway)
+        target = where(adam, _target_in_a_chase(state, signal, target, run), target)
     error = where(first, 0.0, clamp(-1.0, signal - target, 1.0))
     floor = maximum(state.relative_floor, FLOOR * state.relative_rate)
     # Weights that began at nothing show their size only by how far they travel.
@@ -319,7 +316,20 @@ def momentum_share(state: DriftState, run: Run) -> Scalar:
     """Momentum averages noise and overshoot. With neither it is lag, which makes a GAN spiral."""
     if run.min_lr == run.max_lr:  # the user has taken over
         return 1.0
-    return where(run.momentum**state.age < NO_BIAS, 1 - _chase(state), 1.0)
+    return where(_can_cut(state, run), 1 - _chase(state), 1.0)
+
+
+def _can_cut(state: DriftState, run: Run) -> Flag:
+    return run.momentum**state.age < NO_BIAS
+
+
+def _target_in_a_chase(state: DriftState, signal: Scalar, target: Scalar, run: Run) -> Scalar:
+    """Steps that keep going downhill and get nowhere are too long.
+
+    Momentum alone does that at the start of a plateau, so until it can be cut the rate only waits.
+    """
+    early = clamp(target, signal, target + HEADWAY * maximum(0.0, state.slope_left - CHASE[1]))
+    return where(_can_cut(state, run), target + HEADWAY * maximum(0.0, state.slope_left), early)
 
 
 def catch_up(state: DriftState, clock: Clock) -> Scalar:
