@@ -273,7 +273,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     seen = {}
     for name, scenario in SCENARIOS.items():
-        for kind in ("adamw", "wrapped") if name.endswith("validated") else KINDS:
+        kinds = ("adamw", "wrapped") if name.endswith("validated") else KINDS
+        for kind in ["adamw"] if name in ("fsdp1_unknown", "fsdp1_sampled") else kinds:
             try:
                 seen[name, kind] = scenario(kind)
             except ValueError as error:

@@ -178,10 +178,12 @@ def test_format_2_with_its_first_sample_and_numbers(drift_kind):
         del state["shape"]
     fresh = saved["param_groups"][0]["adlr"]["numbers"]["fresh"]
     fresh["pull"] = fresh.pop("last_step")
-    del fresh["slack"], fresh["alive"], fresh["most_alive"]
+    fresh["target"] = -fresh.pop("slack")
+    del fresh["alive"], fresh["most_alive"]
     optimizer.load_state_dict(saved)
     assert train(model, optimizer, range(30, 36)) == pytest.approx([rate] * 6, rel=0.6)
-    assert adlr.diagnostics(optimizer)["target"] == pytest.approx(fresh["target"])
+    slack = optimizer.state_dict()["param_groups"][0]["adlr"]["numbers"]["fresh"]["slack"]
+    assert slack == (0.2 if drift_kind == "muon" else 0.45)
 
 
 def test_hooks_run_around_loading(kind):

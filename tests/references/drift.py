@@ -76,7 +76,7 @@ class Drift:
         self.warmed = min(1, self.warmed + 1 / warm_up)
         self.rate = f * min(self.warmed, self.peak) * self.x * self.size
         if self.t % min(17, 1 + self.t // 25) == 0:
-            gain = 2 / (age + warm_up) * f * self.peak**2
+            gain = 2 / (age + warm_up) * f * self.peak**3
             self.adapt(self.sample(self.weights), self.sample(grads), live, age, gain)
         self.path += self.rate
         if self.sgd:
@@ -101,7 +101,7 @@ class Drift:
             self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
             self.jitter += a * ((g - self.g) @ moved / (1 - self.beta**k) - self.jitter)
             exempt = self.trained or self.sgd or self.muon or self.jitter <= 0
-            headway = 0 if exempt else 4 * max(0, self.left - 0.15 * (self.t < 100))
+            headway = 0 if exempt else 4 * max(0, self.left - 0.5 * (self.t < 100))
             self.left += a * (-g @ moved / np.abs([g @ moved, self.g @ moved]).max() - self.left)
             self.anchor = self.anchor + a * (w - self.anchor)
             shares = self.sample(map(np.full_like, self.weights, self.shares, strict=True))

@@ -1,6 +1,6 @@
 """The rate of one part of the weights: a ceiling keeps it safe, and the signal tunes it below.
 
-A relative rate is a step over the size of the weights. These 19 numbers are all that is tuned.
+A relative rate is a step over the size of the weights. These 20 numbers are all that is tuned.
 """
 
 import math
@@ -39,6 +39,7 @@ HORIZON = 2_000  # steps after which nothing slows down further, so that a long 
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
 CHASE = (0.05, 0.15)  # shares of the slope that outlast the steps: between them, momentum is cut
 HEADWAY = 4.0  # the signal that steady travel gives at least, over the share of the slope left
+SWING = 0.5  # the share of the slope that momentum's own swings can leave, early in a run
 SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
 # An orthogonal step has the same effect at any width, so only depth bounds Muon on a fresh body.
 MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers are fragile
@@ -154,7 +155,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         state = _gauge(state, distance / speed_of_noise, steps, weight, seen, run)
 
     # Under a scheduler's warm-up the signal speaks of a lower rate than the one that it steers.
-    gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * run.clock.warm_up**2
+    gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * run.clock.warm_up**3
     alive = lerp(state.alive, ratio(live, tensors), weight)
     most_alive = maximum(state.most_alive, alive)
     # Units that a high rate has killed cause no jitter, so the signal alone would raise it further.
@@ -328,7 +329,7 @@ def _target_in_a_chase(state: DriftState, signal: Scalar, target: Scalar, run: R
 
     Momentum alone does that at the start of a plateau, so until it can be cut the rate only waits.
     """
-    early = clamp(target, signal, target + HEADWAY * maximum(0.0, state.slope_left - CHASE[1]))
+    early = clamp(target, signal, target + HEADWAY * maximum(0.0, state.slope_left - SWING))
     return where(_can_cut(state, run), target + HEADWAY * maximum(0.0, state.slope_left), early)
 
 
