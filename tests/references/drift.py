@@ -70,13 +70,13 @@ class Drift:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
         growth, damping = (1, 1) if self.trained else (1 + age / 2000, max(1, self.coherence))
         kept = 1 if self.trained else np.interp(self.left, [0.05, 0.15], [1, 0])
-        top = max(0.4, 0.8 * kept) if self.muon else 0.4
+        top = max(0.4, 0.8 * kept) if self.muon and self.peak >= 1 else 0.4
         kept = kept if self.t >= 100 else 1
         self.x = min(self.x, top, growth * self.reach / damping, growth * self.length)
         self.warmed = min(1, self.warmed + 1 / warm_up)
         self.rate = f * min(self.warmed, self.peak) * self.x * self.size
         if self.t % min(17, 1 + self.t // 25) == 0:
-            gain = 2 / (age + warm_up) * f * self.peak**3
+            gain = 2 / (age + warm_up) * f * self.peak
             self.adapt(self.sample(self.weights), self.sample(grads), live, age, gain)
         self.path += self.rate
         if self.sgd:
@@ -101,7 +101,7 @@ class Drift:
             self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
             self.jitter += a * ((g - self.g) @ moved / (1 - self.beta**k) - self.jitter)
             exempt = self.trained or self.sgd or self.muon or self.jitter <= 0
-            headway = 0 if exempt else 4 * max(0, self.left - 0.5 * (self.t < 100))
+            headway = 0 if exempt else 4 * max(0, self.left - (0.5 if self.t < 100 else 0.3))
             self.left += a * (-g @ moved / np.abs([g @ moved, self.g @ moved]).max() - self.left)
             self.anchor = self.anchor + a * (w - self.anchor)
             shares = self.sample(map(np.full_like, self.weights, self.shares, strict=True))

@@ -1,6 +1,6 @@
 """The rate of one part of the weights: a ceiling keeps it safe, and the signal tunes it below.
 
-A relative rate is a step over the size of the weights. These 20 numbers are all that is tuned.
+A relative rate is a step over the size of the weights. These 21 numbers are all that is tuned.
 """
 
 import math
@@ -39,7 +39,7 @@ HORIZON = 2_000  # steps after which nothing slows down further, so that a long 
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
 CHASE = (0.05, 0.15)  # shares of the slope that outlast the steps: between them, momentum is cut
 HEADWAY = 4.0  # the signal that steady travel gives at least, over the share of the slope left
-SWING = 0.5  # the share of the slope that momentum's own swings can leave, early in a run
+SWING = (0.5, 0.3)  # the shares that slow travel can leave, before the cut is possible and after
 SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
 # An orthogonal step has the same effect at any width, so only depth bounds Muon on a fresh body.
 MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers are fragile
@@ -154,8 +154,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (gauged > 0)
         state = _gauge(state, distance / speed_of_noise, steps, weight, seen, run)
 
-    # Under a scheduler's warm-up the signal speaks of a lower rate than the one that it steers.
-    gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * run.clock.warm_up**3
+    gain = GAIN / (age + _warm_up(run)) * _decay(state, run) * run.clock.warm_up
     alive = lerp(state.alive, ratio(live, tensors), weight)
     most_alive = maximum(state.most_alive, alive)
     # Units that a high rate has killed cause no jitter, so the signal alone would raise it further.
@@ -206,7 +205,9 @@ def _bounded(state: DriftState, run: Run) -> tuple[Scalar, Scalar]:
         # Steps that are too short point one way too, so damping a fresh body's would hold it down.
         reach = minimum(reach, state.sgd_reach * where(state.fresh > 0, damping, 1.0))
     # Orthogonal steps hide their coherence, and a generator that outruns its critic collapses.
-    top = where(state.orthogonal > 0, maximum(TOP, MUON_TOP * (1 - _chase(state))), TOP)
+    # Under a scheduler's warm-up the signal speaks of a lower rate, and would wind this one up.
+    bold = (state.orthogonal > 0) & (run.clock.warm_up >= 1)
+    top = where(bold, maximum(TOP, MUON_TOP * (1 - _chase(state))), TOP)
     ceiling = maximum(minimum(top, reach * leeway), state.inherited)
     starts = (state.age == 0) & (state.fresh > 0)
     return where(starts, minimum(state.relative_rate, reach), state.relative_rate), ceiling
@@ -329,8 +330,8 @@ def _target_in_a_chase(state: DriftState, signal: Scalar, target: Scalar, run: R
 
     Momentum alone does that at the start of a plateau, so until it can be cut the rate only waits.
     """
-    early = clamp(target, signal, target + HEADWAY * maximum(0.0, state.slope_left - SWING))
-    return where(_can_cut(state, run), target + HEADWAY * maximum(0.0, state.slope_left), early)
+    early, late = (target + HEADWAY * maximum(0.0, state.slope_left - share) for share in SWING)
+    return where(_can_cut(state, run), late, clamp(target, signal, early))
 
 
 def catch_up(state: DriftState, clock: Clock) -> Scalar:
