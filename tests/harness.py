@@ -97,6 +97,12 @@ def trained(kind, steps, dtype=torch.float32, seed=0, scale=1.0, **options):
     return model, optimizer
 
 
+@cache
+def undisturbed(kind, steps, dtype=torch.float32, **options):
+    """The model that many tests compare theirs with. Never change it, or call this under a mock."""
+    return trained(kind, steps, dtype, **options)[0]
+
+
 def flat(model):
     weights = model.parameters() if isinstance(model, nn.Module) else model
     return torch.cat([weight.detach().reshape(-1) for weight in weights])

@@ -26,7 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 import adlr
 from adlr.tensors.shards import whole
 
-STEPS, MIDWAY = 60, 30
+STEPS, MIDWAY = 36, 27  # from step 25 on, some steps measure nothing
 OPTIONS = {"total_steps": STEPS, "weight_decay": 0.01}
 
 
@@ -68,16 +68,23 @@ def fsdp2_sampled(kind):
 
 
 def fsdp2_resumed(kind):
-    folder = Path(sys.argv[2], kind)
+    """The last weights after a resume from a sharded checkpoint, and from a full one."""
+    folder, full = Path(sys.argv[2], kind), StateDictOptions(full_state_dict=True)
+
+    def finish(weights, state, options=None):
+        net, optimizer = sharded(kind)
+        parts = {"model_state_dict": weights, "optim_state_dict": state}
+        set_state_dict(net, optimizer, **parts, options=options)
+        return run(net, optimizer, range(MIDWAY, STEPS))["weights"]
+
     with sampling():
         net, optimizer = sharded(kind)
         run(net, optimizer, range(MIDWAY))
         dcp.save(dict(zip("mo", get_state_dict(net, optimizer), strict=True)), checkpoint_id=folder)
-        net, optimizer = sharded(kind)
-        state = dict(zip("mo", get_state_dict(net, optimizer), strict=True))
-        dcp.load(state, checkpoint_id=folder)
-        set_state_dict(net, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
-        return run(net, optimizer, range(MIDWAY, STEPS))
+        loaded = dict(zip("mo", get_state_dict(*sharded(kind)), strict=True))
+        dcp.load(loaded, checkpoint_id=folder)
+        gathered = get_state_dict(net, optimizer, options=full)
+        return {"sharded": finish(loaded["m"], loaded["o"]), "full": finish(*gathered, full)}
 
 
 def fsdp2_nan_on_one_rank(kind):
@@ -154,18 +161,6 @@ def fsdp1_wrapped_late(kind):
     optimizer = KINDS[kind](net.parameters(), **OPTIONS)
     net = FullyShardedDataParallel(net, device_id=torch.device("cpu"), use_orig_params=True)
     return run(net, optimizer)
-
-
-def fsdp2_resumed_from_a_full_checkpoint(kind):
-    options = StateDictOptions(full_state_dict=True)
-    with sampling():
-        net, optimizer = sharded(kind)
-        run(net, optimizer, range(MIDWAY))
-        weights, state = get_state_dict(net, optimizer, options=options)
-        net, optimizer = sharded(kind)
-        parts = {"model_state_dict": weights, "optim_state_dict": state}
-        set_state_dict(net, optimizer, **parts, options=options)
-        return run(net, optimizer, range(MIDWAY, STEPS))
 
 
 def zero_averaged_and_extended(kind, wrap=ZeroRedundancyOptimizer):
@@ -253,8 +248,7 @@ def equal_matrices(kind, parallel=True):
 
 SCENARIOS = {
     "equal_matrices": equal_matrices,
-    **{f.__name__: f for f in (fsdp1_wrapped_late, fsdp2_resumed_from_a_full_checkpoint)},
-    **{f.__name__: f for f in (zero_averaged_and_extended, tensor_parallel)},
+    **{f.__name__: f for f in (fsdp1_wrapped_late, zero_averaged_and_extended, tensor_parallel)},
     **{f.__name__: f for f in (ddp, fsdp2, fsdp2_sampled, fsdp2_resumed, fsdp2_nan_on_one_rank)},
     **{f"{how}_validated": partial(validated, how=how) for how in ("fsdp1", "fsdp2", "zero")},
     "zero": zero,

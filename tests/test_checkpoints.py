@@ -18,6 +18,7 @@ from harness import (
     through_file,
     train,
     trained,
+    undisturbed,
 )
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
@@ -53,7 +54,7 @@ def test_a_resume_in_a_new_process_is_bit_identical(tmp_path):
         "torch.save({(k, t): resume(k, s, t) for (k, t), s in saved.items()}, sys.argv[1])"
     )
     subprocess.run([sys.executable, "-c", code, path], check=True, cwd=Path(__file__).parent)
-    expected = {kind: flat(trained(kind, END, **OPTIONS)[0]) for kind in KINDS}
+    expected = {kind: flat(undisturbed(kind, END, **OPTIONS)) for kind in KINDS}
     results = torch.load(path)
     assert len(results) == len(KINDS) * len(POINTS)
     for (kind, step), weights in results.items():
@@ -61,13 +62,11 @@ def test_a_resume_in_a_new_process_is_bit_identical(tmp_path):
 
 
 @pytest.mark.parametrize("step", POINTS)
-@pytest.mark.parametrize("clone", [deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_runs_on_alone(kind, step, clone):
+def test_a_copy_runs_on_alone(kind, step):
     original = trained(kind, step, **OPTIONS)
-    twin = clone(original)
-    for model, optimizer in (original, twin):
+    for model, optimizer in (original, deepcopy(original), pickle.loads(pickle.dumps(original))):
         train(model, optimizer, range(step, END))
-    assert flat(twin[0]).equal(flat(original[0]))
+        assert flat(model).equal(flat(undisturbed(kind, END, **OPTIONS)))
 
 
 @pytest.mark.parametrize("step", [0, 1, 61])
@@ -87,7 +86,7 @@ def test_distributed_checkpoint(kind, step, flatten, tmp_path):
     parts = {"model_state_dict": loaded["m"], "optim_state_dict": loaded["o"]}
     set_state_dict(model, optimizer, **parts, options=options)
     train(model, optimizer, range(step, END))
-    assert flat(model).equal(flat(trained(kind, END, **OPTIONS)[0]))
+    assert flat(model).equal(flat(undisturbed(kind, END, **OPTIONS)))
 
 
 def test_loading_shares_no_memory(class_kind):

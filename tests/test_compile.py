@@ -40,10 +40,14 @@ def test_a_step_is_one_graph_that_is_never_recompiled(class_kind):
     compiled_run(class_kind, "aot_eager", 60)
 
 
-def test_a_scheduler_on_a_tensor_lr_does_not_recompile(class_kind):
-    compiled_run(class_kind, "eager", 20, scheduled=True)
+@pytest.mark.parametrize("kind", ["adamw", "paper", "caffe"])  # no direction sees the scheduler
+def test_a_scheduler_on_a_tensor_lr_does_not_recompile(kind):
+    compiled_run(kind, "eager", 20, scheduled=True)
 
 
+@torch._inductor.config.patch(
+    {"cpp.vec_isa_ok": True}
+)  # spares a probe for each CPU feature
 def test_inductor():
     compiled_run("adamw", "inductor", 60)
 

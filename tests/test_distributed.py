@@ -61,10 +61,10 @@ def test_the_sample_does_not_depend_on_sharding(seen, kind, sampled):
     assert_equals_one_process(seen("fsdp2_sampled", kind), kind)
 
 
-@pytest.mark.parametrize("scenario", ["fsdp2_resumed", "fsdp2_resumed_from_a_full_checkpoint"])
-def test_a_sharded_resume_is_bit_identical(seen, scenario, kind):
-    resumed, whole = (seen(name, kind)[1] for name in (scenario, "fsdp2_sampled"))
-    assert resumed["weights"].equal(whole["weights"])
+@pytest.mark.parametrize("checkpoint", ["sharded", "full"])
+def test_a_sharded_resume_is_bit_identical(seen, checkpoint, kind):
+    resumed, whole = (seen(name, kind)[1] for name in ("fsdp2_resumed", "fsdp2_sampled"))
+    assert resumed[checkpoint].equal(whole["weights"])
 
 
 def test_a_nan_on_one_rank_skips_the_step_on_all(seen, kind):

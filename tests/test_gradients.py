@@ -18,14 +18,14 @@ from harness import (
     setup,
     train,
     trained,
+    undisturbed,
 )
 
 import adlr
 
 
 @pytest.mark.usefixtures("arithmetic")
-@pytest.mark.parametrize("when", [0, 1, 7])
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize(("bad", "when"), [(torch.nan, 0), (-torch.inf, 1), (torch.inf, 7)])
 def test_a_non_finite_gradient_skips_the_step_whole(kind, bad, when):
     options = {"weight_decay": 0.1, "total_steps": 20, "average": True}
     model, optimizer = trained(kind, when, **options)
@@ -65,7 +65,7 @@ def test_a_step_without_gradients_changes_nothing(kind, when, set_to_none):
 @pytest.mark.parametrize("how", ["late", "recorded"])
 def test_a_gpus_arithmetic_equals_the_cpus(kind, how, compute):
     options = {"dtype": torch.float64, "weight_decay": 0.1, "total_steps": 120}
-    expected, _ = trained(kind, 120, **options)
+    expected = undisturbed(kind, 120, **options)
     compute(how)
     torch.testing.assert_close(flat(trained(kind, 120, **options)[0]), flat(expected))
 

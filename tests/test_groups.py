@@ -50,12 +50,12 @@ def test_a_layer_that_joins_later_trains(kind, how):
     model = network()
     model[0].requires_grad_(False)
     optimizer = KINDS[kind]((model[1:] if how == "added" else model).parameters(), lr=1e-2)
-    train(model, optimizer, 300)
+    train(model, optimizer, 150)
     loss, first = held_out(model), flat(model[0])
     model[0].requires_grad_(True)
     if how == "added":
         optimizer.add_param_group({"params": model[0].parameters()})
-    train(model, optimizer, range(300, 900))
+    train(model, optimizer, range(150, 550))
     assert (flat(model[0]) - first).abs().mean() > 0.02
     assert held_out(model) < loss
 

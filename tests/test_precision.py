@@ -1,6 +1,17 @@
 import pytest
 import torch
-from harness import KINDS, backward, batch, flat, held_out, loss_on, setup, through_file, trained
+from harness import (
+    KINDS,
+    backward,
+    batch,
+    flat,
+    held_out,
+    loss_on,
+    setup,
+    through_file,
+    trained,
+    undisturbed,
+)
 
 import adlr
 
@@ -10,7 +21,7 @@ HALVES = [torch.bfloat16, torch.float16]
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_half_weights_find_their_rate_and_train(drift_kind, dtype):
     model, optimizer = trained(drift_kind, 500, dtype, total_steps=500)
-    assert held_out(model) < 1.15 * held_out(trained(drift_kind, 500, total_steps=500)[0])
+    assert held_out(model) < 1.15 * held_out(undisturbed(drift_kind, 500, total_steps=500))
     assert adlr.diagnostics(optimizer)["skipped"] == 0
 
 

@@ -1,8 +1,22 @@
 """The drift rule on awkward problems, and with users who meddle between steps."""
 
+from copy import deepcopy
+
 import pytest
 import torch
-from harness import KINDS, backward, batch, flat, held_out, loss_on, network, setup, train, trained
+from harness import (
+    KINDS,
+    backward,
+    batch,
+    flat,
+    held_out,
+    loss_on,
+    network,
+    setup,
+    train,
+    trained,
+    undisturbed,
+)
 from torch import nn
 
 import adlr
@@ -18,11 +32,10 @@ def test_the_starting_lr_has_no_effect(drift_kind, lr):
 
 @pytest.mark.parametrize("scale", [1e-3, 1e3])
 def test_the_scale_of_the_loss_has_no_effect(drift_kind, scale):
-    losses = [
-        held_out(trained(drift_kind, STEPS, scale=s, total_steps=STEPS)[0]) for s in (1, scale)
-    ]
-    assert losses[0] < GOOD
-    assert losses[1] == pytest.approx(losses[0], rel=0.01)
+    plain = held_out(undisturbed(drift_kind, STEPS, total_steps=STEPS))
+    scaled = held_out(trained(drift_kind, STEPS, scale=scale, total_steps=STEPS)[0])
+    assert plain < GOOD
+    assert scaled == pytest.approx(plain, rel=0.01)
 
 
 def clip(model, step):
@@ -101,7 +114,7 @@ def test_a_saddle_is_left(drift_kind):
 
 
 def test_trained_weights_are_not_thrown_away(drift_kind):
-    model, _ = trained("adamw", 1_000, total_steps=1_000)
+    model = deepcopy(undisturbed("adamw", 1_000, total_steps=1_000))
     before = held_out(model)
     optimizer = KINDS[drift_kind](model.parameters(), total_steps=200)
     train(model, optimizer, range(1_000, 1_200))

@@ -55,7 +55,7 @@ def test_a_scheduler_trains(kind, name):
     assert held_out(model) < (0.55 if kind in ("paper", "caffe") else 0.3)  # from 0.9
 
 
-@pytest.mark.parametrize("name", sorted(SCHEDULERS.keys() - {"ReduceLROnPlateau"}))
+@pytest.mark.parametrize(("kind", "name"), [p for p in PAIRS if "ReduceLROnPlateau" not in p])
 def test_a_scheduler_is_a_multiplier(kind, name):
     """On a held rate: `lr` over its peak under drift, and over n0 under the other rules."""
     model, optimizer = setup(kind, lr=1e-2)

@@ -62,9 +62,16 @@ def test_the_rate_still_reacts_after_100_000_steps():
     torch.manual_seed(0)
     weight = torch.randn(50)
     optimizer = adlr.AdLRAdamW([weight])
-    for _ in range(100_000):
-        weight.grad = torch.normal(weight, 1.0)
-        optimizer.step()
+    descend(weight, optimizer, 2_000, lambda w: w)
+    saved, older = optimizer.state_dict(), 17 * 6_000  # whole intervals between measurements
+    shared = saved["param_groups"][0]["adlr"]
+    fresh, clock = (shared["numbers"][name] for name in ("fresh", "clock"))
+    counts = (shared, "host_step"), (clock, "step"), (fresh, "age"), (fresh, "measured_at")
+    for holder, count in (*counts, (saved["state"][0], "step")):
+        holder[count] += older
+    optimizer.load_state_dict(saved)
+    descend(weight, optimizer, 3_000, lambda w: w)
+    assert "after step 107,000" in adlr.explain(optimizer)
     settled = adlr.current_lr(optimizer)
     descend(weight, optimizer, 1_000, lambda w: torch.ones_like(w))
     assert adlr.current_lr(optimizer) > 1.5 * settled
