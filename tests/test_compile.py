@@ -45,9 +45,7 @@ def test_a_scheduler_on_a_tensor_lr_does_not_recompile(kind):
     compiled_run(kind, "eager", 20, scheduled=True)
 
 
-@torch._inductor.config.patch(
-    {"cpp.vec_isa_ok": True}
-)  # spares a probe for each CPU feature
+@torch._inductor.config.patch({"cpp.vec_isa_ok": True})  # spares a probe for each CPU feature
 def test_inductor():
     compiled_run("adamw", "inductor", 60)
 

@@ -45,6 +45,19 @@ def test_noise_is_averaged_in_full(build):
     assert mean.std() == pytest.approx((0.15 / 1.85) ** 0.5, rel=0.25)
 
 
+def test_a_plateau_at_the_start_does_not_lower_muons_ceiling():
+    def ceiling(gradient):
+        torch.manual_seed(0)
+        weight, slope = (torch.randn(2, 12, 12) / 4).unbind()
+        optimizer = adlr.AdLRMuon([weight := weight.clone()])
+        for _ in range(60):
+            weight.grad = gradient(slope)
+            optimizer.step()
+        return adlr.diagnostics(optimizer)["ceiling"]
+
+    assert ceiling(torch.clone) == pytest.approx(ceiling(torch.randn_like))
+
+
 def test_a_wrapped_adamw_takes_the_same_steps_and_keeps_its_betas():
     _, weight, optimizer = last_move(ADAMW, noise=0.5)
     torch.testing.assert_close(weight, last_move(adlr.AdLRAdamW, noise=0.5)[1])
@@ -79,5 +92,5 @@ def test_two_players_do_not_spiral_outwards(monkeypatch):
         return torch.stack([x, y]).std()
 
     assert distance_from_the_equilibrium() < 5
-    monkeypatch.setattr("adlr.rules.drift.steering.NO_BIAS", 0.0)
+    monkeypatch.setattr("adlr.rules.drift.chase.NO_BIAS", 0.0)
     assert distance_from_the_equilibrium() > 10

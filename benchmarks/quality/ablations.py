@@ -6,21 +6,21 @@ from unittest import mock
 import torch
 
 import adlr
-from adlr.rules.drift import steering, survey
+from adlr.rules import drift
+from adlr.rules.drift import chase, survey, tuned
+from adlr.rules.drift.state import begin
 
 
 def _constants(**values):
-    return lambda: mock.patch.multiple(steering, **values)
+    return lambda: mock.patch.multiple(tuned, **values)
 
 
 def _start(**fields):
-    begin = steering.begin
-    return lambda: mock.patch.object(steering, "begin", lambda *a: begin(*a)._replace(**fields))
+    return lambda: mock.patch.object(drift, "begin", lambda *a: begin(*a)._replace(**fields))
 
 
 def _never_gentle():
-    begin = steering.begin
-    return mock.patch.object(steering, "begin", lambda p, e, _, *rest: begin(p, e, False, *rest))
+    return mock.patch.object(drift, "begin", lambda p, e, _, *rest: begin(p, e, False, *rest))
 
 
 def _one_part():
@@ -37,12 +37,12 @@ WITHOUT = {
     "signal": _constants(GAIN=0.0),
     "slack": _constants(SLACK=0.0),
     "dying": _constants(DYING=0.0),
-    "momentum-cut": _constants(NO_BIAS=0.0),
+    "momentum-cut": lambda: mock.patch.object(chase, "NO_BIAS", 0.0),
     "headway": _constants(HEADWAY=0.0),
     "floor": _constants(FLOOR=0.0),
     "warm-up": _start(warmed=1.0),
     "top": _constants(TOP=1e9),
-    "reach": _constants(REACH=dict.fromkeys(steering.REACH, 1e9)),
+    "reach": _constants(REACH=dict.fromkeys(tuned.REACH, 1e9)),
     "damping": _start(damped=0.0),
     "growth": _start(fresh=0.0),
     "gentleness": _never_gentle,

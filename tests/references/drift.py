@@ -70,7 +70,8 @@ class Drift:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
         growth, damping = (1, 1) if self.trained else (1 + age / 2000, max(1, self.coherence))
         kept = 1 if self.trained else np.interp(self.left, [0.05, 0.15], [1, 0])
-        top = max(0.4, 0.8 * kept) if self.muon and self.peak >= 1 else 0.4
+        top = 0.8 * kept if self.t > 100 else 0.8
+        top = max(0.4, top) if self.muon and self.peak >= 1 else 0.4
         kept = kept if self.t >= 100 else 1
         self.x = min(self.x, top, growth * self.reach / damping, growth * self.length)
         self.warmed = min(1, self.warmed + 1 / warm_up)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from adlr.directions import Direction
 from adlr.rules import Measurement, Run
-from adlr.rules.drift import steering, survey
+from adlr.rules.drift import chase, steering, survey
 from adlr.rules.drift.sample import SAMPLE, SHAPE, Sample, new_past
-from adlr.rules.drift.steering import DriftState
+from adlr.rules.drift.state import DriftState, begin, catch_up, pull
 from adlr.schedule import Clock
 from adlr.tensors.buckets import Bucket, Buffers
 from adlr.tensors.kernels import scale
@@ -88,7 +88,7 @@ class Drift:
             extent = survey.extent([facts for facts in everyone if parts[facts] == part], part)
             careful = gentle and part != survey.FRESH
             muon = orthogonal and part == body == survey.FRESH
-            begun = steering.begin(part, extent, careful, part == body, muon, adapting)
+            begun = begin(part, extent, careful, part == body, muon, adapting)
             states[part] = begun._replace(peak_factor=states[part].peak_factor)
             if old:
                 states[part] = states[part]._replace(rate=old, handed_over=old, warmed=1.0)
@@ -111,10 +111,10 @@ class Drift:
         return steering.advance(state, sums, run)
 
     def rate(self, state: DriftState, clock: Clock) -> Scalar:
-        return state.rate * steering.catch_up(state, clock)
+        return state.rate * catch_up(state, clock)
 
     def momentum_share(self, part: str, state: DriftState, run: Run) -> Scalar:
-        return steering.momentum_share(state, run) if part == "fresh" else 1.0
+        return chase.momentum_share(state, run) if part == "fresh" else 1.0
 
     def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
         signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"
@@ -158,6 +158,6 @@ def _measure(bucket: Bucket, share: Scalar, direction: Direction) -> Measurement
     sums += [past.fraction @ live, past.fraction.sum()]
 
     def remember(state: DriftState, valid: Flag) -> None:
-        sample.remember(steering.pull(state), valid)
+        sample.remember(pull(state), valid)
 
     return Measurement(torch.stack(sums), None, remember)

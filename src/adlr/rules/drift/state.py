@@ -1,0 +1,112 @@
+"""What `drift` remembers of one part of the weights, and how that part begins and ages."""
+
+from typing import NamedTuple
+
+from adlr.rules import Run
+from adlr.rules.drift import tuned
+from adlr.rules.drift.survey import ADAPTERS, FRESH, TABLES, TRAINED, Extent
+from adlr.schedule import Clock
+from adlr.tensors.scalars import Scalar, maximum, minimum, ratio, sqrt, where
+
+
+class DriftState(NamedTuple):
+    rate: Scalar = 0.0  # in torch's units, before the part's decay
+    ceiling: Scalar = 0.0  # likewise
+    signal: Scalar = 0.0  # above 0 while the weights travel; -1 when they only jitter
+    target: Scalar = 0.0
+    relative_rate: Scalar = 0.0
+    relative_ceiling: Scalar = 0.0
+    relative_floor: Scalar = 0.0
+    peak_factor: Scalar = 0.0  # the clock's highest since the part first had weights
+    # From the survey.
+    weights: Scalar = 0.0
+    size: Scalar = 0.0
+    reach: Scalar = 0.0  # the relative ceiling that width and depth allow
+    sgd_reach: Scalar = 0.0  # a further bound for SGD
+    slack: Scalar = 0.0
+    fresh: Scalar = 0.0  # 1 or 0
+    damped: Scalar = 0.0  # 1 or 0
+    blank: Scalar = 0.0  # 1 or 0
+    orthogonal: Scalar = 0.0  # 1 or 0
+    # From a run under format 1, or without adlr.
+    handed_over: Scalar = 0.0  # its rate, until the next step has made that a relative one,
+    inherited: Scalar = 0.0  # which then stays allowed
+    # Since the part last gained weights.
+    age: Scalar = 0.0
+    measured_at: Scalar = 0.0  # the age at the last measurement,
+    path: Scalar = 0.0  # the sum of the steps allowed since, but for the last one,
+    last_step: Scalar = 0.0  # which no measurement has seen
+    warmed: Scalar = 0.0  # from 0 to 1 over the warm-up
+    exempt: Scalar = 0.0  # 1 while a part that began under a hold warms up regardless
+    # Running means.
+    agreement: Scalar = 0.0
+    jitter: Scalar = 0.0
+    slope_left: Scalar = 0.0  # after the steps between two measurements, of the slope before them
+    coherence: Scalar = 0.0  # the distance moved, over that which noise would give
+    alive: Scalar = 0.0  # the share of a tensor's weights that have a gradient,
+    most_alive: Scalar = 0.0  # and the most that it has been
+    usual_gradient: Scalar = 0.0  # root mean squares, for SGD alone
+    recent_gradient: Scalar = 0.0
+    # For an optimizer whose step size is not known.
+    step_size: Scalar = 0.0  # how far a unit of rate moves a weight, beside Adam on noise
+    stride: Scalar = 0.0  # the same over single steps,
+    longest_stride: Scalar = 0.0  # and the most since our own warm-up
+    usual_distance: Scalar = 0.0  # running means
+    usual_path: Scalar = 0.0
+    was_held: Scalar = 0.0  # 1 if the path misses some steps since the last measurement
+
+
+def begin(
+    part: int, extent: Extent, gentle: bool, body: bool, orthogonal: bool, adapting: bool
+) -> DriftState:
+    """The state of a part that has just gained weights.
+
+    It is `gentle` if no matrix is fresh, and the `body` if no part has more tensors.
+    """
+    part = FRESH if part == TABLES else part  # tables differ only in their size
+    reach, top, slack = tuned.REACH[part] / extent.span, tuned.TOP, 0.0 if gentle else tuned.SLACK
+    # A model that is trained throughout has little to gain and much to lose.
+    start = min(reach, tuned.START) * (tuned.FLOOR**2 if gentle and part == TRAINED else 1.0)
+    if orthogonal:
+        reach, top, slack = tuned.MUON_REACH / extent.matrices, tuned.MUON_TOP, tuned.MUON_SLACK
+        start = tuned.FLOOR**2 * min(reach, top)
+    # SGD can spend a whole step on one direction, so that step has a length. An adapter's acts
+    # only through a few ranks, which a count of weights does not show.
+    by_length = tuned.SGD_LENGTH / sqrt(max(1, extent.weights))
+    sgd_reach = tuned.FLOOR**2 * reach if part == ADAPTERS else by_length
+    return DriftState(
+        target=0.0 - slack,  # never -0.0
+        slack=slack,
+        relative_rate=start,
+        relative_ceiling=min(reach, top),
+        weights=float(extent.weights),
+        size=extent.size,
+        reach=reach,
+        sgd_reach=sgd_reach,
+        fresh=float(part == FRESH),
+        damped=float(body and not gentle),
+        blank=float(extent.blank),
+        orthogonal=float(orthogonal),
+        exempt=float(not adapting),
+    )
+
+
+def pull(state: DriftState) -> Scalar:
+    """The weight of this step's measurement in the running means."""
+    steps, age = state.age - state.measured_at, minimum(state.age, tuned.HORIZON)
+    weight = tuned.TRAIL * steps / maximum(1.0, age + tuned.TRAIL * steps)
+    return where(state.measured_at == 0, 1.0, weight)
+
+
+def catch_up(state: DriftState, clock: Clock) -> Scalar:
+    """Undoes the decay from before the part had weights, which has all of its learning ahead."""
+    peak = maximum(state.peak_factor, clock.factor)
+    return where(peak > 0, ratio(1.0, peak), 1.0)
+
+
+def decay_of(state: DriftState, run: Run) -> Scalar:
+    return run.clock.factor * catch_up(state, run.clock)
+
+
+def warm_up_steps(run: Run) -> Scalar:
+    return tuned.WARM_UP * sqrt(minimum(run.length, tuned.HORIZON))

@@ -1,0 +1,26 @@
+"""The 21 numbers that are tuned. A relative rate is a step over the size of the weights."""
+
+from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED
+
+REACH = {  # the relative ceiling, times the span
+    FRESH: 30.0,  # above it, wide transformers stall
+    TRAINED: 13.0,  # about half of that at which pretrained encoders collapse
+    ADAPTERS: 2.5,  # the same, for a span that counts ranks
+}
+TOP = 0.4  # however narrow the network
+START = 0.05  # a relative rate that suits most narrow networks
+FLOOR = 0.5  # of the highest rate so far: weights that turn back disagree at any rate
+SLACK = 0.45  # the disagreement to put up with, since the best rates do cause some jitter
+DYING = 4.0  # takes the slack away once about a tenth of the weights have lost their gradient
+GAIN = 2.0  # a steady signal moves the rate as a power of the age, and this is the highest
+WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its most coherent
+HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
+TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
+CHASE = (0.05, 0.15)  # shares of the slope that outlast the steps: between them, momentum is cut
+HEADWAY = 4.0  # the signal that steady travel gives at least, over the share of the slope left
+SWING = (0.5, 0.3)  # the shares that slow travel can leave, before the cut is possible and after
+SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
+# An orthogonal step has the same effect at any width, so only depth bounds Muon on a fresh body.
+MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers are fragile
+MUON_TOP = 0.8  # narrow networks gain nothing above it
+MUON_SLACK = 0.2  # its steps jitter less than Adam's at the best rate
