@@ -45,7 +45,7 @@ def circling(weight):
 
 CASES = {
     **dict.fromkeys(["signal", "slack", "dying", "warm-up"], (narrow, torch.clone)),
-    **dict.fromkeys(["momentum-cut", "headway"], (narrow, circling)),
+    **dict.fromkeys(["chase", "lasting-chase"], (narrow, circling)),
     **dict.fromkeys(["reach", "damping", "growth"], (wide, steady)),
     "top": (narrow, steady),
     "floor": (narrow, lambda w: 1e4 * (w - w.round(decimals=2))),

@@ -58,6 +58,33 @@ def test_a_plateau_at_the_start_does_not_lower_muons_ceiling():
     assert ceiling(torch.clone) == pytest.approx(ceiling(torch.randn_like))
 
 
+def after_a_chase(steps, warm_up=1):
+    """The momentum and the ceiling after 200 steps on a slope that turns slowly, then noise."""
+    torch.manual_seed(0)
+    weight = torch.randn(40, 40) / 6
+    optimizer = adlr.AdLRAdamW([weight])
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / warm_up, total_iters=warm_up)
+    slope = torch.randn_like(weight)
+    for step in range(200 + steps):
+        slope = slope.lerp(torch.randn_like(weight), 0.01 if step < 200 else 1)
+        weight.grad = slope / slope.std()
+        optimizer.step()
+        scheduler.step()
+    kept = optimizer.state[weight]["exp_avg"].std().item()
+    return (1 - kept**2) / (1 + kept**2), adlr.diagnostics(optimizer)["ceiling"]
+
+
+def test_momentum_and_the_ceiling_come_back_slowly_after_a_chase():
+    (soon, low), (late, high) = after_a_chase(500), after_a_chase(4_000)
+    assert soon < 0.3
+    assert late == pytest.approx(0.85, abs=0.02)
+    assert low == pytest.approx(high / 2)
+
+
+def test_the_slope_in_a_warm_up_is_not_remembered():
+    assert after_a_chase(500, warm_up=600)[0] == pytest.approx(0.85, abs=0.02)
+
+
 def test_a_wrapped_adamw_takes_the_same_steps_and_keeps_its_betas():
     _, weight, optimizer = last_move(ADAMW, noise=0.5)
     torch.testing.assert_close(weight, last_move(adlr.AdLRAdamW, noise=0.5)[1])

@@ -32,10 +32,16 @@ def test_the_starting_lr_has_no_effect(drift_kind, lr):
 
 @pytest.mark.parametrize("scale", [1e-3, 1e3])
 def test_the_scale_of_the_loss_has_no_effect(drift_kind, scale):
-    plain = held_out(undisturbed(drift_kind, STEPS, total_steps=STEPS))
-    scaled = held_out(trained(drift_kind, STEPS, scale=scale, total_steps=STEPS)[0])
-    assert plain < GOOD
-    assert scaled == pytest.approx(plain, rel=0.01)
+    def run(steps, dtype):
+        scaled, _ = trained(drift_kind, steps, dtype, scale=scale, total_steps=STEPS)
+        return scaled, undisturbed(drift_kind, steps, dtype, total_steps=STEPS)
+
+    scaled, plain = map(held_out, run(STEPS, torch.float32))
+    assert max(scaled, plain) < GOOD
+    if drift_kind == "muon":  # which blows up rounding to 2% of the loss, so it goes step for step
+        torch.testing.assert_close(*map(flat, run(120, torch.float64)), rtol=0, atol=1e-3)
+    else:
+        assert scaled == pytest.approx(plain, rel=0.01)
 
 
 def clip(model, step):

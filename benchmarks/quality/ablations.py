@@ -23,6 +23,11 @@ def _never_gentle():
     return mock.patch.object(drift, "begin", lambda p, e, _, *rest: begin(p, e, False, *rest))
 
 
+def _forgetful():
+    observe = chase.observe
+    return mock.patch.object(chase, "observe", lambda *a: observe(*a)._replace(chase=0.0))
+
+
 def _one_part():
     sort = survey.sort
 
@@ -37,8 +42,8 @@ WITHOUT = {
     "signal": _constants(GAIN=0.0),
     "slack": _constants(SLACK=0.0),
     "dying": _constants(DYING=0.0),
-    "momentum-cut": lambda: mock.patch.object(chase, "NO_BIAS", 0.0),
-    "headway": _constants(HEADWAY=0.0),
+    "chase": lambda: mock.patch.object(chase, "NO_BIAS", 0.0),
+    "lasting-chase": _forgetful,
     "floor": _constants(FLOOR=0.0),
     "warm-up": _start(warmed=1.0),
     "top": _constants(TOP=1e9),

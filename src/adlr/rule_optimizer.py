@@ -157,7 +157,7 @@ class RuleOptimizer(Optimizer):
             moving = valid if len(verdict.sums) == 1 else valid & (verdict.sums[part][0] > 0)
             measurement.remember(verdict.paced[part], moving & attempt.due)
         rates = {k: attempt.run.applied(rule.rate(v, clock)) for k, v in verdict.paced.items()}
-        kept = {k: rule.momentum_share(k, v, attempt.run) for k, v in verdict.paced.items()}
+        kept = {k: rule.momentum_share(v, attempt.run) for k, v in verdict.paced.items()}
         moves = [Move(m.bucket, rates[m.part] * m.share, kept[m.part]) for m in assignments]
         direction.apply(moves, valid)
         if shared["average"]:

@@ -17,7 +17,7 @@ class Drift:
         self.lr, self.shares = lr, shares
         self.sgd = isinstance(directions[0], Sgd)
         self.beta = 0.9 if self.sgd else 0.85
-        self.t = self.last = 0
+        self.t = self.last = self.chase = self.signal = 0
         self.peak = self.warmed = self.usual = self.recent = self.path = self.left = 0.0
         self.coherence = 1 / self.noise(1)
 
@@ -60,6 +60,10 @@ class Drift:
         f = min(annealing, lr / self.peak)
         return f, self.total or min(max(1000, 10 * t), t / (1 - f) if f < 1 else np.inf)
 
+    def chase_now(self):
+        exempt = self.trained or self.sgd or self.t < 100
+        return 0 if exempt else np.interp(self.left, [0.05, 0.15], [0, 1])
+
     def step(self, grads):
         self.t += 1
         f, length = self.schedule()
@@ -69,11 +73,11 @@ class Drift:
         if self.sgd:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
         growth, damping = (1, 1) if self.trained else (1 + age / 2000, max(1, self.coherence))
-        kept = 1 if self.trained else np.interp(self.left, [0.05, 0.15], [1, 0])
-        top = 0.8 * kept if self.t > 100 else 0.8
-        top = max(0.4, top) if self.muon and self.peak >= 1 else 0.4
-        kept = kept if self.t >= 100 else 1
-        self.x = min(self.x, top, growth * self.reach / damping, growth * self.length)
+        kept = 1 - max(self.chase_now(), self.chase)
+        top = 0.8 if self.muon and self.peak >= 1 else 0.4
+        caution = max(0.5, 1 - self.chase / max(1, self.signal) ** 2)
+        ceiling = caution * min(top, growth * self.reach / damping, growth * self.length)
+        self.x = min(self.x, ceiling)
         self.warmed = min(1, self.warmed + 1 / warm_up)
         self.rate = f * min(self.warmed, self.peak) * self.x * self.size
         if self.t % min(17, 1 + self.t // 25) == 0:
@@ -101,19 +105,18 @@ class Drift:
             a, moved = 3 * k / (age + 3 * k), w - self.w
             self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
             self.jitter += a * ((g - self.g) @ moved / (1 - self.beta**k) - self.jitter)
-            exempt = self.trained or self.sgd or self.muon or self.jitter <= 0
-            headway = 0 if exempt else 4 * max(0, self.left - (0.5 if self.t < 100 else 0.3))
             self.left += a * (-g @ moved / np.abs([g @ moved, self.g @ moved]).max() - self.left)
+            chase = np.clip(self.chase + (1.5 * self.chase_now() - 0.5) * k / self.t, 0, 1)
+            self.chase = chase if min(self.warmed, self.peak) >= 1 else 0
             self.anchor = self.anchor + a * (w - self.anchor)
             shares = self.sample(map(np.full_like, self.weights, self.shares, strict=True))
             speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
             self.coherence += a * (speed / self.noise(k) - self.coherence)
-            signal = self.agreement / self.jitter if self.jitter > 0 else np.sign(self.agreement)
+            jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
+            self.signal = self.agreement / jitter
             self.alive += a * (live - self.alive)
             self.most_alive = max(self.most_alive, self.alive)
             target = 0 if self.trained else 4 * (1 - self.alive / self.most_alive) - self.slack
-            error = signal - target - headway
-            error = max(error, min(0, signal - target)) if self.t < 100 else error
-            self.x *= np.exp(k * gain * np.clip(error, -1, 1))
+            self.x *= np.exp(k * gain * np.clip(self.signal - target, -1, 1))
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0

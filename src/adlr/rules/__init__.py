@@ -95,7 +95,7 @@ class Rule(Protocol):
     def rate(self, state: Any, clock: Clock) -> Scalar:
         """The part's rate in the fastest group, before any decay."""
 
-    def momentum_share(self, part: str, state: Any, run: Run) -> Scalar:
+    def momentum_share(self, state: Any, run: Run) -> Scalar:
         """How much of its momentum the part keeps, from 0 to 1."""
 
     def describe(self, part: str, state: Any, clock: Clock) -> tuple[str, str]:
@@ -134,7 +134,7 @@ class OneRate:
     def pace(self, state: Any, squared_gradient: Scalar, run: Run) -> Any:
         return state
 
-    def momentum_share(self, part: str, state: Any, run: Run) -> Scalar:
+    def momentum_share(self, state: Any, run: Run) -> Scalar:
         return 1.0
 
     def describe(self, part: str, state: Any, clock: Clock) -> tuple[str, str]:

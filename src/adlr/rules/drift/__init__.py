@@ -113,8 +113,8 @@ class Drift:
     def rate(self, state: DriftState, clock: Clock) -> Scalar:
         return state.rate * catch_up(state, clock)
 
-    def momentum_share(self, part: str, state: DriftState, run: Run) -> Scalar:
-        return chase.momentum_share(state, run) if part == "fresh" else 1.0
+    def momentum_share(self, state: DriftState, run: Run) -> Scalar:
+        return chase.momentum_share(state, run)
 
     def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
         signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"

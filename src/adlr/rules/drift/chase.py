@@ -6,30 +6,35 @@ With noise or overshoot, as in ordinary training, nothing is left of that slope.
 from adlr.rules import Run
 from adlr.rules.drift import tuned
 from adlr.rules.drift.state import DriftState
-from adlr.tensors.scalars import Flag, Scalar, clamp, maximum, where
+from adlr.tensors.scalars import Scalar, clamp, lerp, maximum, ratio, where
 
 NO_BIAS = 1e-7  # what is left of Adam's bias correction, which takes its momentum to be constant
+
+
+def observe(
+    state: DriftState, slope_left: Scalar, steps: Scalar, weight: Scalar, run: Run
+) -> DriftState:
+    """A chase builds up, and fades slowly: a rate that is too high hides one that goes on."""
+    if run.step_size is None or not run.step_size_is_known:  # it takes Adam's or Muon's momentum
+        return state
+    state = state._replace(slope_left=lerp(state.slope_left, slope_left, weight))
+    change = lerp(-tuned.FADE, 1.0, _chase_now(state, run)) * ratio(steps, state.age)
+    return state._replace(chase=where(state.warmed < 1, 0.0, clamp(0.0, state.chase + change, 1.0)))
+
+
+def ceiling_share(state: DriftState) -> Scalar:
+    """A player that outruns the other collapses. Weights on a long way somewhere are let go."""
+    return maximum(tuned.FLOOR, 1 - state.chase / maximum(1.0, state.signal) ** 2)
 
 
 def momentum_share(state: DriftState, run: Run) -> Scalar:
     """Momentum averages noise and overshoot. With neither it is lag, which makes a GAN spiral."""
     if run.min_lr == run.max_lr:  # the user has taken over
         return 1.0
+    return 1 - maximum(state.chase, _chase_now(state, run))
+
+
+def _chase_now(state: DriftState, run: Run) -> Scalar:
     low, high = tuned.CHASE
-    cut = state.damped * clamp(0.0, (state.slope_left - low) / (high - low), 1.0)
-    return where(_can_cut(state, run), 1 - cut, 1.0)
-
-
-def raised_target(state: DriftState, signal: Scalar, target: Scalar, run: Run) -> Scalar:
-    """Steps that keep going downhill and get nowhere are too long.
-
-    Momentum alone does that at the start of a plateau, so until it can be cut the rate only waits.
-    """
-    early, late = (
-        target + tuned.HEADWAY * maximum(0.0, state.slope_left - share) for share in tuned.SWING
-    )
-    return where(_can_cut(state, run), late, clamp(target, signal, early))
-
-
-def _can_cut(state: DriftState, run: Run) -> Flag:
-    return run.momentum**state.age < NO_BIAS
+    strength = clamp(0.0, (state.slope_left - low) / (high - low), 1.0)
+    return where(run.momentum**state.age < NO_BIAS, state.fresh * state.damped * strength, 0.0)

@@ -81,6 +81,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     jitter = where(first, 0.0, lerp(state.jitter, bend / spent, weight))
     signal = where(jitter > 0, ratio(agreement, jitter), where(agreement < 0, -1.0, 1.0))
     slope_left = ratio(-uphill, maximum(magnitude(uphill), magnitude(bend - uphill)))
+    state = chase.observe(state, where(first, 0.0, slope_left), steps, weight, run)
 
     distance, speed_of_noise = sqrt(ratio(moved, gauged)), _speed_of_noise(steps, run)
     speed = where(first, 1.0, minimum(1.0, ratio(distance, state.path)))
@@ -94,9 +95,6 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     # Units that a high rate has killed cause no jitter, so the signal alone would raise it further.
     # A trained part has its far lower ceiling instead.
     target = state.fresh * tuned.DYING * ratio(most_alive - alive, most_alive) - state.slack
-    if run.step_size_is_known and run.step_size is not None:  # Adam or Muon
-        adam = (state.fresh * state.damped > 0) & (state.orthogonal == 0) & (jitter > 0)
-        target = where(adam, chase.raised_target(state, signal, target, run), target)
     error = where(first, 0.0, clamp(-1.0, signal - target, 1.0))
     floor = maximum(state.relative_floor, tuned.FLOOR * state.relative_rate)
     # Weights that began at nothing show their size only by how far they travel.
@@ -111,7 +109,6 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         path=0.0,
         agreement=agreement,
         jitter=jitter,
-        slope_left=where(first, 0.0, lerp(state.slope_left, slope_left, weight)),
         alive=alive,
         most_alive=most_alive,
         coherence=lerp(state.coherence, speed / speed_of_noise, weight),
@@ -132,11 +129,9 @@ def _bounded(state: DriftState, run: Run) -> tuple[Scalar, Scalar]:
     if run.step_size is None:
         # Steps that are too short point one way too, so damping a fresh body's would hold it down.
         reach = minimum(reach, state.sgd_reach * where(state.fresh > 0, damping, 1.0))
-    # Orthogonal steps hide their coherence, and a generator that outruns its critic collapses.
-    # Under a scheduler's warm-up the signal speaks of a lower rate, and would wind this one up.
-    bold = (state.orthogonal > 0) & (run.clock.warm_up >= 1)
-    top = maximum(tuned.TOP, where(bold, tuned.MUON_TOP * chase.momentum_share(state, run), 0.0))
-    ceiling = maximum(minimum(top, reach * leeway), state.inherited)
+    # Under a scheduler's warm-up the signal speaks of a lower rate, and would wind Muon's up.
+    top = where((state.orthogonal > 0) & (run.clock.warm_up >= 1), tuned.MUON_TOP, tuned.TOP)
+    ceiling = maximum(chase.ceiling_share(state) * minimum(top, reach * leeway), state.inherited)
     starts = (state.age == 0) & (state.fresh > 0)
     return where(starts, minimum(state.relative_rate, reach), state.relative_rate), ceiling
 

@@ -1,4 +1,4 @@
-"""The 21 numbers that are tuned. A relative rate is a step over the size of the weights."""
+"""The 19 numbers that are tuned. A relative rate is a step over the size of the weights."""
 
 from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED
 
@@ -17,8 +17,7 @@ WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its 
 HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
 CHASE = (0.05, 0.15)  # shares of the slope that outlast the steps: between them, momentum is cut
-HEADWAY = 4.0  # the signal that steady travel gives at least, over the share of the slope left
-SWING = (0.5, 0.3)  # the shares that slow travel can leave, before the cut is possible and after
+FADE = 0.5  # of the pace at which a chase builds up: any faster, and deep GANs collapse after it
 SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
 # An orthogonal step has the same effect at any width, so only depth bounds Muon on a fresh body.
 MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers are fragile
