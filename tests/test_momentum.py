@@ -71,7 +71,9 @@ def after_a_chase(steps, warm_up=1):
         optimizer.step()
         scheduler.step()
     kept = optimizer.state[weight]["exp_avg"].std().item()
-    return (1 - kept**2) / (1 + kept**2), adlr.diagnostics(optimizer)["ceiling"]
+    momentum = (1 - kept**2) / (1 + kept**2)
+    assert ("cut its momentum" in adlr.explain(optimizer)) == (momentum < 0.8)
+    return momentum, adlr.diagnostics(optimizer)["ceiling"]
 
 
 def test_momentum_and_the_ceiling_come_back_slowly_after_a_chase():
@@ -79,6 +81,18 @@ def test_momentum_and_the_ceiling_come_back_slowly_after_a_chase():
     assert soon < 0.3
     assert late == pytest.approx(0.85, abs=0.02)
     assert low == pytest.approx(high / 2)
+
+
+def test_until_momentum_can_be_cut_a_chase_keeps_adams_steps_short():
+    torch.manual_seed(0)
+    weight, rates = torch.randn(8, 8) / 4, []
+    weight.grad = torch.ones_like(weight)
+    optimizer = adlr.AdLRAdamW([weight], total_steps=500)
+    for _ in range(101):
+        optimizer.step()
+        rates.append(adlr.current_lr(optimizer))
+    assert rates[60:100] == pytest.approx([rates[99]] * 40)
+    assert rates[100] > 2 * rates[99]
 
 
 def test_the_slope_in_a_warm_up_is_not_remembered():
@@ -119,5 +133,5 @@ def test_two_players_do_not_spiral_outwards(monkeypatch):
         return torch.stack([x, y]).std()
 
     assert distance_from_the_equilibrium() < 5
-    monkeypatch.setattr("adlr.rules.drift.chase.NO_BIAS", 0.0)
+    monkeypatch.setattr("adlr.rules.drift.tuned.CHASE", (2, 3))
     assert distance_from_the_equilibrium() > 10

@@ -42,7 +42,7 @@ WITHOUT = {
     "signal": _constants(GAIN=0.0),
     "slack": _constants(SLACK=0.0),
     "dying": _constants(DYING=0.0),
-    "chase": lambda: mock.patch.object(chase, "NO_BIAS", 0.0),
+    "chase": _constants(CHASE=(2.0, 3.0)),
     "lasting-chase": _forgetful,
     "floor": _constants(FLOOR=0.0),
     "warm-up": _start(warmed=1.0),

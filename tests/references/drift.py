@@ -79,7 +79,10 @@ class Drift:
         ceiling = caution * min(top, growth * self.reach / damping, growth * self.length)
         self.x = min(self.x, ceiling)
         self.warmed = min(1, self.warmed + 1 / warm_up)
-        self.rate = f * min(self.warmed, self.peak) * self.x * self.size
+        x = self.x
+        if not (self.muon or self.sgd or self.trained) and self.t <= 100:
+            x = np.interp(self.left, [0.05, 0.15], [x, min(x, 0.1)])
+        self.rate = f * min(self.warmed, self.peak) * x * self.size
         if self.t % min(17, 1 + self.t // 25) == 0:
             gain = 2 / (age + warm_up) * f * self.peak
             self.adapt(self.sample(self.weights), self.sample(grads), live, age, gain)

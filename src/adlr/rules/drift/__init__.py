@@ -129,6 +129,8 @@ class Drift:
             way = "holds" if state.signal == state.target else way
             why = f"{signal}, which {way} it. Before decay it is {state.rate:.2g}"
             why += f", under a ceiling of {state.ceiling:.2g}"
+        if state.chase > 0.01:
+            why += f". A chase, as in a GAN, has cut its momentum by at least {state.chase:.0%}"
         return DESCRIPTIONS[part], why
 
 

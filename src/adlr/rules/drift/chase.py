@@ -6,7 +6,7 @@ With noise or overshoot, as in ordinary training, nothing is left of that slope.
 from adlr.rules import Run
 from adlr.rules.drift import tuned
 from adlr.rules.drift.state import DriftState
-from adlr.tensors.scalars import Scalar, clamp, lerp, maximum, ratio, where
+from adlr.tensors.scalars import Flag, Scalar, clamp, lerp, maximum, minimum, ratio, where
 
 NO_BIAS = 1e-7  # what is left of Adam's bias correction, which takes its momentum to be constant
 
@@ -34,7 +34,21 @@ def momentum_share(state: DriftState, run: Run) -> Scalar:
     return 1 - maximum(state.chase, _chase_now(state, run))
 
 
+def restrained(state: DriftState, relative_rate: Scalar, run: Run) -> Scalar:
+    """Until Adam's momentum can be cut, only a low rate keeps a chase from spiralling."""
+    low = minimum(relative_rate, maximum(tuned.FLOOR**2 * tuned.TOP, state.inherited))
+    exempt = _can_cut(state, run) | (state.orthogonal > 0)
+    return where(exempt, relative_rate, lerp(relative_rate, low, _strength(state)))
+
+
 def _chase_now(state: DriftState, run: Run) -> Scalar:
+    return where(_can_cut(state, run), _strength(state), 0.0)
+
+
+def _strength(state: DriftState) -> Scalar:
     low, high = tuned.CHASE
-    strength = clamp(0.0, (state.slope_left - low) / (high - low), 1.0)
-    return where(run.momentum**state.age < NO_BIAS, state.fresh * state.damped * strength, 0.0)
+    return state.fresh * state.damped * clamp(0.0, (state.slope_left - low) / (high - low), 1.0)
+
+
+def _can_cut(state: DriftState, run: Run) -> Flag:
+    return run.momentum**state.age < NO_BIAS

@@ -41,7 +41,8 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     wanted, ceiling = _bounded(state, run)
     relative = where(inherited > 0, inherited, minimum(wanted, ceiling))
     floor = where(state.age == 0, tuned.FLOOR * wanted, state.relative_floor)
-    rate, allowed = relative * warmed * unit, relative * warmed * size * decay
+    taken = chase.restrained(state, relative, run) * warmed
+    rate, allowed = taken * unit, taken * size * decay
     if not run.step_size_is_known:
         if run.weight_decay:  # in other units, a rate can be so high that this erases the weights
             rate = minimum(rate, 1 / (run.weight_decay * warm_up_steps(run)))

@@ -17,7 +17,7 @@ WARM_UP = 2.5  # steps, over the root of the run's length: Adam's first are its 
 HORIZON = 2_000  # steps after which nothing slows down further, so that a long run still reacts
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
 CHASE = (0.05, 0.15)  # shares of the slope that outlast the steps: between them, momentum is cut
-FADE = 0.5  # of the pace at which a chase builds up: any faster, and deep GANs collapse after it
+FADE = 0.5  # of the pace at which a chase builds up: deep GANs do worse at 1
 SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
 # An orthogonal step has the same effect at any width, so only depth bounds Muon on a fresh body.
 MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers are fragile
