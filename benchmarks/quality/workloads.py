@@ -221,6 +221,9 @@ AWKWARD_DEVELOP = {
     ),
     "gan": Workload(lambda: awkward.gan(awkward.mlp_gan), 3_000, 64),
     "deep-gan": Workload(lambda: awkward.gan(awkward.deep_mlp_gan), 3_000, 64),
+    "deep-gan-of-100000": Workload(
+        lambda: awkward.gan(awkward.deep_mlp_gan), 10_000, 64, declared=100_000
+    ),
     "normed-gan": Workload(lambda: awkward.gan(awkward.normed_mlp_gan), 3_000, 64),
 }
 
