@@ -104,7 +104,8 @@ def test_fsdp1_must_be_told_whether_the_weights_are_trained(seen):
 
 def test_fsdp1_resumes_a_large_model_at_its_rate(seen):
     before, after = seen("fsdp1_sampled", "adamw")[0]["rates"]
-    assert after == pytest.approx(before, rel=0.1)
+    left = ranks.STEPS - ranks.MIDWAY  # the annealing goes on
+    assert after == pytest.approx(before * left / (left + 1), rel=0.1)
 
 
 def test_weights_that_are_unfrozen_on_one_rank_alone(seen, kind):

@@ -1,6 +1,7 @@
 """The drift rule on awkward problems, and with users who meddle between steps."""
 
 from copy import deepcopy
+from functools import cache
 
 import pytest
 import torch
@@ -119,8 +120,22 @@ def test_a_saddle_is_left(drift_kind):
     assert minimise(drift_kind, [left, right], loss, STEPS) < 0.01
 
 
+@cache
+def trained_by_torch():
+    """Weights that do not change with our rule."""
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.03)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 1_000)
+    for step in range(1_000):
+        backward(model, step)
+        optimizer.step()
+        scheduler.step()
+    assert held_out(model) < 0.105
+    return model
+
+
 def test_trained_weights_are_not_thrown_away(drift_kind):
-    model = deepcopy(undisturbed("adamw", 1_000, total_steps=1_000))
+    model = deepcopy(trained_by_torch())
     before = held_out(model)
     optimizer = KINDS[drift_kind](model.parameters(), total_steps=200)
     train(model, optimizer, range(1_000, 1_200))

@@ -42,7 +42,7 @@ class DriftState(NamedTuple):
     agreement: Scalar = 0.0
     jitter: Scalar = 0.0
     slope_left: Scalar = 0.0  # after the steps between two measurements, of the slope before them
-    chase: Scalar = 0.0  # from 0 to 1 as more is left of it, as in a GAN
+    chase: Scalar = 0.0  # from 0 to 1, the longer some of that slope has been left, as in a GAN
     coherence: Scalar = 0.0  # the distance moved, over that which noise would give
     alive: Scalar = 0.0  # the share of a tensor's weights that have a gradient,
     most_alive: Scalar = 0.0  # and the most that it has been
