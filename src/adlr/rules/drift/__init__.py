@@ -126,7 +126,6 @@ class Drift:
             why = f"it is at its floor, and {signal}"
         else:
             way = "raises" if state.signal > state.target else "lowers"
-            way = "holds" if state.signal == state.target else way
             why = f"{signal}, which {way} it. Before decay it is {state.rate:.2g}"
             why += f", under a ceiling of {state.ceiling:.2g}"
         if state.chase > 0.01:
