@@ -88,6 +88,13 @@ def test_an_overlap_shows_in_a_sample_of_a_large_dataset():
     assert found == pytest.approx(0.9, abs=0.03)
 
 
+@pytest.mark.parametrize("rows", [0, 1, 3])
+def test_a_fingerprint_is_of_the_values_and_not_of_their_layout(rows):
+    column = torch.arange(2 * rows).view(rows, 2)[:, 1]
+    same = torch.tensor(column.tolist(), dtype=column.dtype)
+    assert identity.fingerprint([column], []) == identity.fingerprint([same], [])
+
+
 def test_a_stream_has_no_part_to_hold_out():
     with pytest.raises(InputError, match="give the Task a validation split"):
         split_of("train", Noisy(), None, 4).hold_out(0.1)

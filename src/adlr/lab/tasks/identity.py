@@ -56,5 +56,6 @@ def _row_hashes(batches: list[Any]) -> Iterator[int]:
 
 
 def _as_bytes(tensor: Tensor, rows: int) -> Any:
-    flat = tensor.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8)
+    flat = tensor.detach().cpu().to_dense().flatten().contiguous()
+    flat = flat.as_strided(flat.shape, [1]).view(torch.uint8)  # a lone element may have any stride
     return flat.view(rows, len(flat) // max(1, rows)).numpy()
