@@ -5,16 +5,17 @@ import torch
 from harness import KINDS, wrapping
 
 import adlr
+from adlr.rules.drift.chase import NO_BIAS
 
 ADAMW = wrapping(torch.optim.AdamW, betas=(0.85, 0.99), eps=1e-12, weight_decay=0.0)
 
 
-def last_move(build, noise=0.0, dtype=torch.float64, spoilt=(), **options):
-    """150 steps down a steady slope, and then one on which the slope has turned."""
+def last_move(build, noise=0.0, dtype=torch.float64, spoilt=(), steps=150, **options):
+    """Steps down a steady slope, and then one on which the slope has turned."""
     torch.manual_seed(0)
     weight, slope = (torch.randn(2, 12, 12) / 4).to(dtype).unbind()
     optimizer = build([weight := weight.clone()], **options)
-    for step in range(150):
+    for step in range(steps):
         if step in spoilt:
             weight.grad = torch.full_like(weight, torch.nan)
             optimizer.step()
@@ -83,16 +84,22 @@ def test_momentum_and_the_ceiling_come_back_slowly_after_a_chase():
     assert low == pytest.approx(high / 2)
 
 
+@pytest.mark.parametrize("build", [adlr.AdLRAdamW, adlr.AdLRMuon, ADAMW])
+def test_it_is_cut_once_adams_bias_correction_is_over(build):
+    assert last_move(build, steps=66)[0] < -0.7
+    assert last_move(build, steps=71)[0] > 0.7
+
+
 def test_until_momentum_can_be_cut_a_chase_keeps_adams_steps_short():
     torch.manual_seed(0)
     weight, rates = torch.randn(8, 8) / 4, []
     weight.grad = torch.ones_like(weight)
     optimizer = adlr.AdLRAdamW([weight], total_steps=500)
-    for _ in range(101):
+    for _ in range(72):
         optimizer.step()
         rates.append(adlr.current_lr(optimizer))
-    assert rates[60:100] == pytest.approx([rates[99]] * 40)
-    assert rates[100] > 2 * rates[99]
+    assert rates[60:71] == pytest.approx([rates[70]] * 11)
+    assert rates[71] > 2 * rates[70]
 
 
 def test_the_slope_in_a_warm_up_is_not_remembered():
@@ -107,11 +114,14 @@ def test_a_wrapped_adamw_takes_the_same_steps_and_keeps_its_betas():
 
 @pytest.mark.parametrize("how", ["late", "recorded"])
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
-def test_a_gpus_arithmetic_cuts_alike_and_skips_a_nan(kind, how, compute):
+@pytest.mark.parametrize("bias", [1e-7, NO_BIAS])
+def test_a_gpus_arithmetic_cuts_alike_and_skips_a_nan(kind, how, bias, compute, monkeypatch):
+    """But for what is left of Adam's bias correction when the cut begins."""
+    monkeypatch.setattr("adlr.rules.drift.chase.NO_BIAS", bias)
     expected = last_move(KINDS[kind], noise=0.5, weight_decay=0.1)[1]
     compute(how)
     weight = last_move(KINDS[kind], noise=0.5, spoilt=[140], weight_decay=0.1)[1]
-    torch.testing.assert_close(weight, expected)
+    torch.testing.assert_close(weight, expected, rtol=1e-7, atol=bias)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -17,7 +17,7 @@ class Drift:
         self.lr, self.shares = lr, shares
         self.sgd = isinstance(directions[0], Sgd)
         self.beta = 0.9 if self.sgd else 0.85
-        self.t = self.last = self.chase = self.signal = 0
+        self.t = self.last = self.chase = 0
         self.peak = self.warmed = self.usual = self.recent = self.path = self.left = 0.0
         self.coherence = 1 / self.noise(1)
 
@@ -61,7 +61,7 @@ class Drift:
         return f, self.total or min(max(1000, 10 * t), t / (1 - f) if f < 1 else np.inf)
 
     def chase_now(self):
-        exempt = self.trained or self.sgd or self.t < 100
+        exempt = self.trained or self.sgd or self.t < 71
         return 0 if exempt else np.interp(self.left, [0.05, 0.15], [0, 1])
 
     def step(self, grads):
@@ -75,12 +75,12 @@ class Drift:
         growth, damping = (1, 1) if self.trained else (1 + age / 2000, max(1, self.coherence))
         kept = 1 - max(self.chase_now(), self.chase)
         top = 0.8 if self.muon and self.peak >= 1 else 0.4
-        caution = max(0.5, 1 - self.chase / max(1, self.signal) ** 2)
+        caution = max(0.5, 1 - self.chase)
         ceiling = caution * min(top, growth * self.reach / damping, growth * self.length)
         self.x = min(self.x, ceiling)
         self.warmed = min(1, self.warmed + 1 / warm_up)
         x = self.x
-        if not (self.muon or self.sgd or self.trained) and self.t <= 100:
+        if not (self.muon or self.sgd or self.trained) and self.t <= 71:
             x = np.interp(self.left, [0.05, 0.15], [x, min(x, 0.1)])
         self.rate = f * min(self.warmed, self.peak) * x * self.size
         if self.t % min(17, 1 + self.t // 25) == 0:
@@ -116,10 +116,10 @@ class Drift:
             speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
             self.coherence += a * (speed / self.noise(k) - self.coherence)
             jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
-            self.signal = self.agreement / jitter
+            signal = self.agreement / jitter
             self.alive += a * (live - self.alive)
             self.most_alive = max(self.most_alive, self.alive)
             target = 0 if self.trained else 4 * (1 - self.alive / self.most_alive) - self.slack
-            self.x *= np.exp(k * gain * np.clip(self.signal - target, -1, 1))
+            self.x *= np.exp(k * gain * np.clip(signal - target, -1, 1))
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0

@@ -84,6 +84,9 @@ def _adamw(
 
 
 def _cut_momentum(means: list[Tensor], grads: list[Tensor], share: Tensor, skip: Tensor) -> None:
-    """The kernel takes no tensor for `beta1`. After this it acts as with `share * beta1`."""
+    """The kernel takes no tensor for `beta1`. After this it acts as with `share * beta1`.
+
+    Its bias correction is still that for `beta1`, so a rule must wait until little of it is left.
+    """
     scale(means, torch.where(skip > 0, 1.0, share))
     add_unless(skip, means, grads, 1 - share)

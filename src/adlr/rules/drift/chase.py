@@ -8,7 +8,7 @@ from adlr.rules.drift import tuned
 from adlr.rules.drift.state import DriftState
 from adlr.tensors.scalars import Flag, Scalar, clamp, lerp, maximum, minimum, ratio, where
 
-NO_BIAS = 1e-7  # what is left of Adam's bias correction, which takes its momentum to be constant
+NO_BIAS = 1e-5  # what is left of Adam's bias correction, which takes its momentum to be constant
 
 
 def observe(
@@ -23,8 +23,8 @@ def observe(
 
 
 def ceiling_share(state: DriftState) -> Scalar:
-    """A player that outruns the other collapses. Weights on a long way somewhere are let go."""
-    return maximum(tuned.FLOOR, 1 - state.chase / maximum(1.0, state.signal) ** 2)
+    """A player that outruns the other collapses, and so does a policy beside its critic."""
+    return maximum(tuned.FLOOR, 1 - state.chase)
 
 
 def momentum_share(state: DriftState, run: Run) -> Scalar:
