@@ -18,7 +18,6 @@ from harness import (
     setup,
     train,
     trained,
-    undisturbed,
 )
 
 import adlr

@@ -46,17 +46,18 @@ def test_noise_is_averaged_in_full(build):
     assert mean.std() == pytest.approx((0.15 / 1.85) ** 0.5, rel=0.25)
 
 
-def test_a_plateau_at_the_start_does_not_lower_muons_ceiling():
+@pytest.mark.parametrize(("steps", "share"), [(60, 1), (300, 0.5)])
+def test_a_steady_slope_halves_muons_ceiling_only_if_it_lasts(steps, share):
     def ceiling(gradient):
         torch.manual_seed(0)
         weight, slope = (torch.randn(2, 12, 12) / 4).unbind()
         optimizer = adlr.AdLRMuon([weight := weight.clone()])
-        for _ in range(60):
+        for _ in range(steps):
             weight.grad = gradient(slope)
             optimizer.step()
         return adlr.diagnostics(optimizer)["ceiling"]
 
-    assert ceiling(torch.clone) == pytest.approx(ceiling(torch.randn_like))
+    assert ceiling(torch.clone) == pytest.approx(share * ceiling(torch.randn_like))
 
 
 def after_a_chase(steps, warm_up=1):

@@ -23,7 +23,7 @@ def observe(
 
 
 def ceiling_share(state: DriftState) -> Scalar:
-    """A player that outruns the other collapses, and so does a policy beside its critic."""
+    """A player that outruns the other collapses, however well the signal speaks of its rate."""
     return maximum(tuned.FLOOR, 1 - state.chase)
 
 
