@@ -33,14 +33,15 @@ def test_the_starting_lr_has_no_effect(drift_kind, lr):
 
 @pytest.mark.parametrize("scale", [1e-3, 1e3])
 def test_the_scale_of_the_loss_has_no_effect(drift_kind, scale):
-    def run(steps, dtype):
-        scaled, _ = trained(drift_kind, steps, dtype, scale=scale, total_steps=STEPS)
+    def run(steps, dtype, **options):
+        scaled, _ = trained(drift_kind, steps, dtype, scale=scale, total_steps=STEPS, **options)
         return scaled, undisturbed(drift_kind, steps, dtype, total_steps=STEPS)
 
     scaled, plain = map(held_out, run(STEPS, torch.float32))
     assert max(scaled, plain) < GOOD
     if drift_kind == "muon":  # which blows up rounding to 2% of the loss, so it goes step for step
-        torch.testing.assert_close(*map(flat, run(120, torch.float64)), rtol=0, atol=1e-3)
+        models = run(120, torch.float64, eps=1e-12 * scale)
+        torch.testing.assert_close(*map(flat, models), rtol=0, atol=1e-6)
     else:
         assert scaled == pytest.approx(plain, rel=0.01)
 
