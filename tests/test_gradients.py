@@ -63,7 +63,8 @@ def test_a_step_without_gradients_changes_nothing(kind, when, set_to_none):
 
 @pytest.mark.parametrize("how", ["late", "recorded"])
 def test_a_gpus_arithmetic_equals_the_cpus(kind, how, compute, monkeypatch):
-    monkeypatch.setattr("adlr.rules.drift.chase.NO_BIAS", 1e-7)  # they differ by what is left of it
+    if (kind, how) == ("adamw", "recorded"):  # which differs by what is left of that bias
+        monkeypatch.setattr("adlr.rules.drift.chase.NO_BIAS", 1e-7)
     options = {"dtype": torch.float64, "weight_decay": 0.1, "total_steps": 120}
     expected = trained(kind, 120, **options)[0]
     compute(how)
