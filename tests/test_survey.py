@@ -242,6 +242,21 @@ def test_muon_with_no_matrix_of_its_own_has_adamws_ceiling():
     assert adlr.diagnostics(step(optimizer))["ceiling"] == ceiling(body(512))
 
 
+@pytest.mark.parametrize(("width", "gain"), [(48, 1.0), (169, 1.5), (676, 3.0)])
+def test_on_trained_weights_muons_ceiling_gains_on_adamws_by_the_root_of_the_width(width, gain):
+    muon = adlr.AdLRMuon(body(width), pretrained=True)
+    expected = gain * ceiling(body(width), pretrained=True)
+    assert adlr.diagnostics(step(muon))["ceiling"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("learnt", [False, True])
+def test_one_matrix_under_muon_does_not_lift_the_ceiling_of_many_under_adamw(learnt):
+    model = body(512, 8, learnt)
+    groups = [{"params": model[0].parameters()}, {"params": model[1:].parameters(), "muon": False}]
+    optimizer = adlr.AdLRMuon(groups)
+    assert adlr.diagnostics(step(optimizer))["ceiling"] == ceiling(body(512, 8, learnt))
+
+
 def test_auto_wants_the_model():
     with pytest.raises(TypeError, match="the model itself"):
         adlr.auto(body().parameters())

@@ -28,8 +28,11 @@ class Drift:
         self.size = np.percentile(sizes, 50, method="lower")
         self.reach = (13 if trained else 30) / np.linalg.norm([min(w.shape) for w in matrices])
         self.length = 5 / np.sqrt(sum(w.size for w in weights)) if self.sgd else np.inf
+        muon = 3 * sum(isinstance(direction, Muon) for direction in directions) >= len(matrices)
+        if muon and trained:
+            self.reach = max(self.reach, 1.5 / np.sqrt(sum(min(w.shape) for w in matrices)))
         self.x = min(self.reach, 0.05) * (0.25 if trained else 1)
-        self.muon = not trained and any(isinstance(direction, Muon) for direction in directions)
+        self.muon = muon and not trained
         self.slack = 0.2 if self.muon else 0.45
         if self.muon:
             self.reach = 12 / len(matrices)

@@ -71,13 +71,13 @@ class Rule(Protocol):
         self,
         members: dict[Tensor, int | None],
         states: list[Any],
-        orthogonal: bool,
+        orthogonal: set[Tensor],
         adapting: bool,
         shard_group: dist.ProcessGroup | None,
     ) -> tuple[list[int], list[Any]]:
         """Gives a part to each parameter that has none. Returns everyone's, and the new states.
 
-        `orthogonal` says whether any matrix takes orthogonal steps.
+        `orthogonal` holds the matrices that take orthogonal steps.
         """
 
     def due(self, step: Scalar, direction: Direction) -> Flag:
@@ -122,7 +122,7 @@ class OneRate:
         self,
         members: dict[Tensor, int | None],
         states: list[Any],
-        orthogonal: bool,
+        orthogonal: set[Tensor],
         adapting: bool,
         shard_group: dist.ProcessGroup | None,
     ) -> tuple[list[int], list[Any]]:

@@ -204,8 +204,7 @@ class Keeper:
             load(shared, name, rule) if clock.step else rule.start(clock.first_lr)
             for name in rule.parts
         ]
-        here = any(self.direction.orthogonalises(*member) for member in training.items())
-        orthogonal = any(shards.from_every_rank([here], shard_group))
+        orthogonal = {w for w, group in training.items() if self.direction.orthogonalises(w, group)}
         parts, after = rule.admit(known, before, orthogonal, shared["adapt"], shard_group)
         own = []
         for (param, group), part in zip(training.items(), parts, strict=True):

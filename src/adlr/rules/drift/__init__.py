@@ -72,11 +72,11 @@ class Drift:
         self,
         members: dict[Tensor, int | None],
         states: list[DriftState],
-        orthogonal: bool,
+        orthogonal: set[Tensor],
         adapting: bool,
         shard_group: dist.ProcessGroup | None,
     ) -> tuple[list[int], list[DriftState]]:
-        own = survey.examine(members)
+        own = survey.examine(members, orthogonal)
         everyone = from_every_rank(own, shard_group)
         parts = survey.sort(everyone, self.pretrained)
         gentle = not any(f.matrix and part == survey.FRESH for f, part in parts.items())
@@ -87,8 +87,7 @@ class Drift:
         for part in {part for facts, part in parts.items() if facts.part is None}:
             extent = survey.extent([facts for facts in everyone if parts[facts] == part], part)
             careful = gentle and part != survey.FRESH
-            muon = orthogonal and part == body == survey.FRESH
-            begun = begin(part, extent, careful, part == body, muon, adapting)
+            begun = begin(part, extent, careful, part == body, adapting)
             states[part] = begun._replace(peak_factor=states[part].peak_factor)
             if old:
                 states[part] = states[part]._replace(rate=old, handed_over=old, warmed=1.0)

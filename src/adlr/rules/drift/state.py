@@ -27,7 +27,7 @@ class DriftState(NamedTuple):
     fresh: Scalar = 0.0  # 1 or 0
     damped: Scalar = 0.0  # 1 or 0
     blank: Scalar = 0.0  # 1 or 0
-    orthogonal: Scalar = 0.0  # 1 or 0
+    orthogonal: Scalar = 0.0  # 1 for a fresh body under Muon, or else 0
     # From a run under format 1, or without adlr.
     handed_over: Scalar = 0.0  # its rate, until the next step has made that a relative one,
     inherited: Scalar = 0.0  # which then stays allowed
@@ -57,15 +57,17 @@ class DriftState(NamedTuple):
     was_held: Scalar = 0.0  # 1 if the path misses some steps since the last measurement
 
 
-def begin(
-    part: int, extent: Extent, gentle: bool, body: bool, orthogonal: bool, adapting: bool
-) -> DriftState:
+def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -> DriftState:
     """The state of a part that has just gained weights.
 
     It is `gentle` if no matrix is fresh, and the `body` if no part has more tensors.
     """
+    orthogonal = body and extent.orthogonal and part == FRESH
     part = FRESH if part == TABLES else part  # tables differ only in their size
-    reach, top, slack = tuned.REACH[part] / extent.span, tuned.TOP, 0.0 if gentle else tuned.SLACK
+    reach = tuned.REACH[part] / (extent.rank_span if part == ADAPTERS else extent.span)
+    top, slack = tuned.TOP, 0.0 if gentle else tuned.SLACK
+    if extent.orthogonal and part == TRAINED:
+        reach = max(reach, tuned.MUON_TRAINED_REACH / extent.rank_span)
     # A model that is trained throughout has little to gain and much to lose.
     start = min(reach, tuned.START) * (tuned.FLOOR**2 if gentle and part == TRAINED else 1.0)
     if orthogonal:

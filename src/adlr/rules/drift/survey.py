@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,7 @@ class Facts(NamedTuple):
     nonzero: int  # which are this many
     structured: bool
     part: int | None
+    orthogonal: bool = False  # whether its steps are, as Muon's
 
     @property
     def width(self) -> int:
@@ -54,10 +55,14 @@ class Extent(NamedTuple):
     matrices: int
     size: float  # of a typical weight
     span: float  # grows with width and depth, as the effect of a step on the outputs does
+    rank_span: float  # the same for steps that are spread over ranks, as adapters' and Muon's are
     blank: bool  # whether the size is a mere guess
+    orthogonal: bool  # whether enough matrices take orthogonal steps for those to set the rate
 
 
-def examine(members: Mapping[Tensor, int | None]) -> list[Facts]:
+def examine(
+    members: Mapping[Tensor, int | None], orthogonal: Container[Tensor] = ()
+) -> list[Facts]:
     """The facts of each parameter, given the part that it has, if any."""
     facts = {}
     for params in _alike(list(members)):
@@ -76,8 +81,8 @@ def examine(members: Mapping[Tensor, int | None]) -> list[Facts]:
         numbers = torch.stack([logs, nonzero, scores], 1).tolist()
         for param, (log_sum, count, score) in zip(params, numbers, strict=True):
             structured = members[param] is None and score > SIGNIFICANT
-            size, part = param.numel(), members[param]
-            facts[param] = Facts(shape, size, matrix, log_sum, int(count), structured, part)
+            found = shape, param.numel(), matrix, log_sum, int(count), structured
+            facts[param] = Facts(*found, members[param], param in orthogonal)
     return [facts[param] for param in members]
 
 
@@ -187,7 +192,10 @@ def extent(members: list[Facts], part: int) -> Extent:
             sizes.append(size)
         elif size > BLANK * default:
             sizes.append(max(size, default))
-    span = math.sqrt(sum(f.width if part == ADAPTERS else f.width**2 for f in matrices))
+    span, rank_span = (math.sqrt(sum(f.width**power for f in matrices)) for power in (2, 1))
     # The lower median, which no odd tensor can raise.
     ranked = sorted(sizes or defaults)
-    return Extent(weights, len(matrices), ranked[(len(ranked) - 1) // 2], span, blank=not sizes)
+    median = ranked[(len(ranked) - 1) // 2]
+    # One in three, as for a single hidden layer between an embedding and a head.
+    orthogonal = 3 * sum(facts.orthogonal for facts in matrices) >= len(matrices)
+    return Extent(weights, len(matrices), median, span, rank_span, not sizes, orthogonal)

@@ -1,4 +1,4 @@
-"""The 19 numbers that are tuned. A relative rate is a step over the size of the weights."""
+"""The 20 numbers that are tuned. A relative rate is a step over the size of the weights."""
 
 from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED
 
@@ -23,3 +23,4 @@ SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encod
 MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers are fragile
 MUON_TOP = 0.8  # narrow networks gain nothing above it
 MUON_SLACK = 0.2  # its steps jitter less than Adam's at the best rate
+MUON_TRAINED_REACH = 1.5  # for a span that counts ranks: above it, narrow models memorise
