@@ -257,6 +257,17 @@ def test_one_matrix_under_muon_does_not_lift_the_ceiling_of_many_under_adamw(lea
     assert adlr.diagnostics(step(optimizer))["ceiling"] == ceiling(body(512, 8, learnt))
 
 
+@pytest.mark.parametrize(
+    ("words", "depth", "uses"), [(20_001, 2, 12), (20_001, 6, 1), (1_000, 2, 1), (20_001, 0, 1)]
+)
+def test_a_trained_language_model_of_one_wide_block_is_taken_to_repeat_it(words, depth, uses):
+    model = body(128, depth).append(nn.Embedding(words, 8))
+    for weight in model.parameters():
+        nn.init.constant_(weight, 0.01)
+    span = (uses * (depth * 128**2 + 8**2)) ** 0.5
+    assert ceiling(model, pretrained=True) == pytest.approx(0.01 * min(0.4, 13 / span), rel=1e-3)
+
+
 def test_auto_wants_the_model():
     with pytest.raises(TypeError, match="the model itself"):
         adlr.auto(body().parameters())

@@ -52,7 +52,10 @@ def summary(runs):
 
 
 def contest(runs):
-    """`auto`'s loss over that of the tuned rival that validates best, and of untuned ones."""
+    """`auto`'s loss over that of the tuned rival that validates best, and of untuned ones.
+
+    The mean is over the seeds that every workload has.
+    """
     rows, logs = {}, {}
     for name, own in runs.dropna(subset="validation").groupby("workload"):
         losses = np.log(own.pivot(index="seed", columns="optimizer", values="loss"))
@@ -63,7 +66,9 @@ def contest(runs):
             logs[name] = others.rsub(losses["adlr-auto"], axis=0).dropna()
             rows[name] = {"which is": best, **logs[name].apply(with_interval)}
     if logs:
-        rows["mean"] = dict(pd.concat(logs).groupby("seed").mean().apply(with_interval))
+        seeds = pd.concat(logs).groupby("seed")
+        complete = seeds.mean()[seeds.size() == len(logs)]
+        rows["mean"] = dict(complete.apply(with_interval))
     return pd.DataFrame(rows).T.fillna("")
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from adlr.tensors.buckets import CHUNK, GPU_CHUNK, wide
 from adlr.tensors.hardware import without_autocast
-from adlr.tensors.matrices import is_matrix, looks_stacked
+from adlr.tensors.matrices import MOST_ROWS, is_matrix, looks_stacked
 from adlr.tensors.shards import placement, whole
 
 PARTS = ("fresh", "trained", "adapters", "tables")
@@ -22,6 +22,7 @@ ADAPTER_ASPECT, ADAPTER_RANK, ADAPTER_COUNT = 4, 256, 4
 FEWEST_GAINS = 16  # so many weights are all positive by design, and not by chance
 DEFAULT_SIZE = 1 / math.e  # of torch's initial weights, over the root of the fan-in
 BLANK = 0.1  # of that: weights this small say nothing of how far they must go
+REPEATS = 12  # of a block that stands for a whole network, as ALBERT's does
 TABLE_ROWS, TABLE_COLUMNS = 256, 4  # an embedding table has more of both: characters make none
 TABLE_SIZE = 0.4  # and weights larger than this; those of a standard normal have 0.53
 
@@ -177,6 +178,12 @@ def _adapter_ranks(matrices: list[Facts]) -> set[int]:
     return ranks if count >= ADAPTER_COUNT and 2 * count > len(matrices) else set()
 
 
+def _is_repeated_block(matrices: list[Facts]) -> bool:
+    """A language model with far too few matrices for its width gets its depth by reusing them."""
+    widths = [facts.width for facts in matrices if facts.shape[0] <= MOST_ROWS]
+    return len(widths) < len(matrices) and (2 * len(matrices)) ** 2 < max(widths, default=0)
+
+
 def extent(members: list[Facts], part: int) -> Extent:
     weights = sum(facts.weights for facts in members)
     matrices = [facts for facts in members if facts.matrix]
@@ -192,7 +199,8 @@ def extent(members: list[Facts], part: int) -> Extent:
             sizes.append(size)
         elif size > BLANK * default:
             sizes.append(max(size, default))
-    span, rank_span = (math.sqrt(sum(f.width**power for f in matrices)) for power in (2, 1))
+    uses = REPEATS if part == TRAINED and _is_repeated_block(matrices) else 1
+    span, rank_span = (math.sqrt(uses * sum(f.width**power for f in matrices)) for power in (2, 1))
     # The lower median, which no odd tensor can raise.
     ranked = sorted(sizes or defaults)
     median = ranked[(len(ranked) - 1) // 2]
