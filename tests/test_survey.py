@@ -268,6 +268,19 @@ def test_a_trained_language_model_of_one_wide_block_is_taken_to_repeat_it(words,
     assert ceiling(model, pretrained=True) == pytest.approx(0.01 * min(0.4, 13 / span), rel=1e-3)
 
 
+def test_the_new_head_of_a_repeated_block_starts_low_and_has_no_slack():
+    def first_step(words):
+        block = body(1_024, 2, learnt=True).append(nn.Embedding(words, 8))
+        block[-1].weight.data[:, 0] *= 10  # as trained
+        optimizer = step(adlr.AdLRAdamW(block.append(nn.Linear(1_024, 10))))
+        head = optimizer.state_dict()["param_groups"][0]["adlr"]["numbers"]["fresh"]
+        return told(optimizer)["fresh"][1], head["slack"]
+
+    (repeated, slack), (once, usual_slack) = first_step(20_001), first_step(1_000)
+    assert repeated == pytest.approx(once / 4, rel=0.1)
+    assert slack == 0 < usual_slack
+
+
 def test_auto_wants_the_model():
     with pytest.raises(TypeError, match="the model itself"):
         adlr.auto(body().parameters())

@@ -80,13 +80,14 @@ class Drift:
         everyone = from_every_rank(own, shard_group)
         parts = survey.sort(everyone, self.pretrained)
         gentle = not any(f.matrix and part == survey.FRESH for f, part in parts.items())
+        fragile = survey.is_repeated_block([f for f in everyone if parts[f] == survey.TRAINED])
         # A rate with no weights behind it was handed over.
         old = 0.0 if any(state.weights for state in states) else states[0].rate
         states = [DriftState(peak_factor=1.0)] * len(states) if old else list(states)
         body = Counter(parts[facts] for facts in everyone).most_common(1)[0][0]
         for part in {part for facts, part in parts.items() if facts.part is None}:
             extent = survey.extent([facts for facts in everyone if parts[facts] == part], part)
-            careful = gentle and part != survey.FRESH
+            careful = fragile if part == survey.FRESH else gentle
             begun = begin(part, extent, careful, part == body, adapting)
             states[part] = begun._replace(peak_factor=states[part].peak_factor)
             if old:

@@ -178,8 +178,9 @@ def _adapter_ranks(matrices: list[Facts]) -> set[int]:
     return ranks if count >= ADAPTER_COUNT and 2 * count > len(matrices) else set()
 
 
-def _is_repeated_block(matrices: list[Facts]) -> bool:
+def is_repeated_block(members: list[Facts]) -> bool:
     """A language model with far too few matrices for its width gets its depth by reusing them."""
+    matrices = [facts for facts in members if facts.matrix]
     widths = [facts.width for facts in matrices if facts.shape[0] <= MOST_ROWS]
     return len(widths) < len(matrices) and (2 * len(matrices)) ** 2 < max(widths, default=0)
 
@@ -199,7 +200,7 @@ def extent(members: list[Facts], part: int) -> Extent:
             sizes.append(size)
         elif size > BLANK * default:
             sizes.append(max(size, default))
-    uses = REPEATS if part == TRAINED and _is_repeated_block(matrices) else 1
+    uses = REPEATS if part == TRAINED and is_repeated_block(matrices) else 1
     span, rank_span = (math.sqrt(uses * sum(f.width**power for f in matrices)) for power in (2, 1))
     # The lower median, which no odd tensor can raise.
     ranked = sorted(sizes or defaults)
