@@ -89,6 +89,21 @@ def test_a_new_head_on_a_trained_body_has_a_faster_rate(drift_kind):
     assert parts["fresh"][1] > 3 * parts["trained"][1]
 
 
+@pytest.mark.parametrize("learnt", [False, True])
+def test_a_table_of_two_rows_with_outliers_goes_with_the_body(learnt):
+    model = body(learnt=learnt).append(nn.Embedding(2, 768))
+    model[-1].weight.data.view(-1)[::100] = 20  # as BERT's token types have
+    assert counts(model) == {"trained" if learnt else "fresh": 9}
+
+
+@given(st.sampled_from(INITS), st.integers(3, 300), st.integers(0, 9))
+def test_a_new_head_is_fresh_however_it_starts(init, classes, seed):
+    model = body(learnt=True).append(nn.Linear(128, classes))
+    torch.manual_seed(seed)
+    init(model[-1].weight)
+    assert counts(model) == {"trained": 9, "fresh": 1}
+
+
 def test_weights_that_are_loaded_after_the_optimizer_is_built():
     model = body()
     optimizer = adlr.AdLRAdamW(model)
@@ -268,17 +283,21 @@ def test_a_trained_language_model_of_one_wide_block_is_taken_to_repeat_it(words,
     assert ceiling(model, pretrained=True) == pytest.approx(0.01 * min(0.4, 13 / span), rel=1e-3)
 
 
-def test_the_new_head_of_a_repeated_block_starts_low_and_has_no_slack():
-    def first_step(words):
-        block = body(1_024, 2, learnt=True).append(nn.Embedding(words, 8))
-        block[-1].weight.data[:, 0] *= 10  # as trained
-        optimizer = step(adlr.AdLRAdamW(block.append(nn.Linear(1_024, 10))))
-        head = optimizer.state_dict()["param_groups"][0]["adlr"]["numbers"]["fresh"]
-        return told(optimizer)["fresh"][1], head["slack"]
+@pytest.mark.parametrize("lora", [False, True])
+def test_frozen_weights_show_a_repeated_block_too(lora):
+    def ceiling_with(words):
+        model = body(1_024, 2, learnt=True).append(nn.Embedding(words, 8).requires_grad_(False))
+        return ceiling(
+            get_peft_model(model, LoraConfig(r=32, target_modules=["0", "1"])) if lora else model
+        )
 
-    (repeated, slack), (once, usual_slack) = first_step(20_001), first_step(1_000)
-    assert repeated == pytest.approx(once / 4, rel=0.1)
-    assert slack == 0 < usual_slack
+    assert ceiling_with(20_001) == pytest.approx(ceiling_with(1_000) / 12**0.5, rel=1e-3)
+
+
+def test_the_last_block_of_a_deep_frozen_model_is_not_repeated():
+    model = body(128, 8, learnt=True).append(nn.Embedding(20_001, 8)).requires_grad_(False)
+    alone = ceiling(model[6:8].requires_grad_())
+    assert ceiling(model) == pytest.approx(alone, rel=1e-2)
 
 
 def test_auto_wants_the_model():

@@ -70,6 +70,7 @@ class Rule(Protocol):
     def admit(
         self,
         members: dict[Tensor, int | None],
+        frozen: list[Tensor],
         states: list[Any],
         orthogonal: set[Tensor],
         adapting: bool,
@@ -77,7 +78,8 @@ class Rule(Protocol):
     ) -> tuple[list[int], list[Any]]:
         """Gives a part to each parameter that has none. Returns everyone's, and the new states.
 
-        `orthogonal` holds the matrices that take orthogonal steps.
+        `frozen` holds the groups' other parameters, and `orthogonal` the matrices that take
+        orthogonal steps.
         """
 
     def due(self, step: Scalar, direction: Direction) -> Flag:
@@ -121,6 +123,7 @@ class OneRate:
     def admit(
         self,
         members: dict[Tensor, int | None],
+        frozen: list[Tensor],
         states: list[Any],
         orthogonal: set[Tensor],
         adapting: bool,

@@ -205,7 +205,8 @@ class Keeper:
             for name in rule.parts
         ]
         orthogonal = {w for w, group in training.items() if self.direction.orthogonalises(w, group)}
-        parts, after = rule.admit(known, before, orthogonal, shared["adapt"], shard_group)
+        frozen = [w for w, _ in members(optimizer.param_groups) if w not in training]
+        parts, after = rule.admit(known, frozen, before, orthogonal, shared["adapt"], shard_group)
         own = []
         for (param, group), part in zip(training.items(), parts, strict=True):
             self.roster.parts[param], states[param][PART] = part, torch.tensor(part)

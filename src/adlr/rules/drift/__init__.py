@@ -19,7 +19,7 @@ from adlr.rules.drift.state import DriftState, begin, catch_up, pull
 from adlr.schedule import Clock
 from adlr.tensors.buckets import Bucket, Buffers
 from adlr.tensors.kernels import scale
-from adlr.tensors.matrices import is_vocabulary
+from adlr.tensors.matrices import is_matrix, is_vocabulary
 from adlr.tensors.scalars import Flag, Scalar, minimum
 from adlr.tensors.shards import from_every_rank, is_flat_shard
 
@@ -71,6 +71,7 @@ class Drift:
     def admit(
         self,
         members: dict[Tensor, int | None],
+        frozen: list[Tensor],
         states: list[DriftState],
         orthogonal: set[Tensor],
         adapting: bool,
@@ -80,14 +81,16 @@ class Drift:
         everyone = from_every_rank(own, shard_group)
         parts = survey.sort(everyone, self.pretrained)
         gentle = not any(f.matrix and part == survey.FRESH for f, part in parts.items())
-        fragile = survey.is_repeated_block([f for f in everyone if parts[f] == survey.TRAINED])
+        shapes = from_every_rank([tuple(w.shape) for w in frozen if is_matrix(w)], shard_group)
+        shapes += [f.shape for f in everyone if f.matrix and parts[f] == survey.TRAINED]
         # A rate with no weights behind it was handed over.
         old = 0.0 if any(state.weights for state in states) else states[0].rate
         states = [DriftState(peak_factor=1.0)] * len(states) if old else list(states)
         body = Counter(parts[facts] for facts in everyone).most_common(1)[0][0]
         for part in {part for facts, part in parts.items() if facts.part is None}:
-            extent = survey.extent([facts for facts in everyone if parts[facts] == part], part)
-            careful = fragile if part == survey.FRESH else gentle
+            inside = [facts for facts in everyone if parts[facts] == part]
+            extent = survey.extent(inside, part, survey.repeats(shapes))
+            careful = gentle and part != survey.FRESH
             begun = begin(part, extent, careful, part == body, adapting)
             states[part] = begun._replace(peak_factor=states[part].peak_factor)
             if old:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,7 @@ class Facts(NamedTuple):
     log_sum: float  # over the nonzero weights of its corner,
     nonzero: int  # which are this many
     structured: bool
+    irregular: bool  # the same, with outliers counted too
     part: int | None
     orthogonal: bool = False  # whether its steps are, as Muon's
 
@@ -78,11 +79,11 @@ def examine(
         nonzero = corners.flatten(1).ne(0).sum(1, dtype=logs.dtype)
         new = matrix and any(members[param] is None for param in params)
         with without_autocast(first.device):
-            scores = structure(corners) if new else torch.zeros_like(logs)
-        numbers = torch.stack([logs, nonzero, scores], 1).tolist()
-        for param, (log_sum, count, score) in zip(params, numbers, strict=True):
-            structured = members[param] is None and score > SIGNIFICANT
-            found = shape, param.numel(), matrix, log_sum, int(count), structured
+            scores = structure(corners) if new else [torch.zeros_like(logs)] * 2
+        numbers = torch.stack([logs, nonzero, *scores], 1).tolist()
+        for param, (log_sum, count, *distances) in zip(params, numbers, strict=True):
+            structured, irregular = (members[param] is None and d > SIGNIFICANT for d in distances)
+            found = shape, param.numel(), matrix, log_sum, int(count), structured, irregular
             facts[param] = Facts(*found, members[param], param in orthogonal)
     return [facts[param] for param in members]
 
@@ -108,10 +109,11 @@ def _corner(param: Tensor) -> Tensor:
     return corner.clone() if placement(param) else corner  # a view would keep the whole alive
 
 
-def structure(matrices: Tensor) -> Tensor:
+def structure(matrices: Tensor) -> list[Tensor]:
     """How far each of a stack of wide matrices is from independent draws, in standard deviations.
 
-    Training correlates the rows, and makes some rows and some columns larger than others.
+    Training correlates the rows, and makes some rows and some columns larger than others. The
+    second figure adds tails that are heavier than a normal's, which a table of two rows can show.
     """
     (rows, columns), each = matrices.shape[1:], (1, 2)
     centred = matrices - matrices.mean(each, keepdim=True)
@@ -125,7 +127,8 @@ def structure(matrices: Tensor) -> Tensor:
         (squares.mean(2).var(1) * columns / variance - 1) * math.sqrt(rows / 2),
         (squares.mean(1).var(1) * rows / variance - 1) * math.sqrt(columns / 2),
     ]
-    return torch.stack(scores).nan_to_num(0.0, 0.0).clamp_min(0).sum(0)
+    tails = (variance - 2) * math.sqrt(rows * columns / 24)
+    return list(torch.stack([*scores, tails]).nan_to_num(0.0, 0.0).clamp_min(0).cumsum(0)[-2:])
 
 
 def sort(everyone: list[Facts], pretrained: bool | None) -> dict[Facts, int]:
@@ -150,7 +153,9 @@ def sort(everyone: list[Facts], pretrained: bool | None) -> dict[Facts, int]:
         if facts.part is None and not facts.matrix:
             return ADAPTERS if votes.keys() == {ADAPTERS} else majority
         part = guess(facts)
-        return majority if overruled and facts.part is None and part != ADAPTERS else part
+        # Outliers alone may come from a sparse start, but among trained matrices they are learnt.
+        follows = overruled or (facts.irregular and part == FRESH)
+        return majority if follows and facts.part is None and part != ADAPTERS else part
 
     parts = {facts: decide(facts) for facts in everyone}
     fresh = [facts for facts in matrices if parts[facts] == FRESH]
@@ -178,20 +183,23 @@ def _adapter_ranks(matrices: list[Facts]) -> set[int]:
     return ranks if count >= ADAPTER_COUNT and 2 * count > len(matrices) else set()
 
 
-def is_repeated_block(members: list[Facts]) -> bool:
-    """A language model with far too few matrices for its width gets its depth by reusing them."""
-    matrices = [facts for facts in members if facts.matrix]
-    widths = [facts.width for facts in matrices if facts.shape[0] <= MOST_ROWS]
-    return len(widths) < len(matrices) and (2 * len(matrices)) ** 2 < max(widths, default=0)
+def repeats(shapes: Sequence[tuple[int, ...]]) -> int:
+    """How often the matrices of a pretrained model act, given the shapes of all of them.
+
+    A language model with far too few for its width gets its depth by reusing them.
+    """
+    widths = [min(shape[:2]) for shape in shapes if shape[0] <= MOST_ROWS]
+    has_vocabulary, few = len(widths) < len(shapes), (2 * len(shapes)) ** 2 < max(widths, default=0)
+    return REPEATS if has_vocabulary and few else 1
 
 
-def extent(members: list[Facts], part: int) -> Extent:
+def extent(members: list[Facts], part: int, repeats: int) -> Extent:
     weights = sum(facts.weights for facts in members)
     matrices = [facts for facts in members if facts.matrix]
     if not matrices:  # vectors alone, or FSDP1's shards: together they count as a square matrix
         side = max(1, math.isqrt(weights))
         logs, nonzero = sum(f.log_sum for f in members), sum(f.nonzero for f in members)
-        matrices = [Facts((side, side), weights, True, logs, nonzero, False, part)]
+        matrices = [Facts((side, side), weights, True, logs, nonzero, False, False, part)]
     sizes, defaults = [], []
     for facts in matrices:
         size = facts.size
@@ -200,7 +208,7 @@ def extent(members: list[Facts], part: int) -> Extent:
             sizes.append(size)
         elif size > BLANK * default:
             sizes.append(max(size, default))
-    uses = REPEATS if part == TRAINED and is_repeated_block(matrices) else 1
+    uses = repeats if part in (TRAINED, ADAPTERS) else 1
     span, rank_span = (math.sqrt(uses * sum(f.width**power for f in matrices)) for power in (2, 1))
     # The lower median, which no odd tensor can raise.
     ranked = sorted(sizes or defaults)
