@@ -126,3 +126,12 @@ def test_drift_with_a_scheduler_and_groups(drift_class_kind, schedule, total_ste
     options = {"weight_decay": 0.01, "total_steps": total_steps, "pretrained": trained}
     optimizer = KINDS[drift_class_kind](groups, **options)
     follow(model, optimizer, twin, scheduler=torch.optim.lr_scheduler.LambdaLR(optimizer, lr))
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_drift_when_it_is_validated(drift_class_kind, trained):
+    model = network(dtype=torch.float64)
+    twin = drift_twin(drift_class_kind, model, 0.0, STEPS, trained=trained)
+    twin.validated = True
+    options = {"total_steps": STEPS, "pretrained": trained, "keep_best": True}
+    follow(model, KINDS[drift_class_kind](model.parameters(), **options), twin)

@@ -101,7 +101,7 @@ class AdLRAdamW(RuleOptimizer):
         total_steps: how often `step` will be called. It turns on the annealing.
         min_lr, max_lr: bounds on the rate before any decay.
         average: keep an average of the weights, for `adlr.averaged`. It costs a copy of them.
-        keep_best: make room for `adlr.validate`'s best weights now, and not at its first call.
+        keep_best: prepare for `adlr.validate` from the start, and not from its first call.
         shard_group: under FSDP1, the process group that the parameters are split over.
         capturable: keep the rule's numbers on the GPU, for a CUDA graph. Eager steps cost more.
         fused, foreach: are accepted, and change nothing.

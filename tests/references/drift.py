@@ -11,6 +11,8 @@ from references.directions import Muon, Sgd
 class Drift:
     """`lr(t)` is the scheduler's multiplier, and `shares` are the arrays' groups' ratios."""
 
+    validated = False
+
     def __init__(self, weights, directions, decay, total_steps, stride, trained, lr, shares):
         self.weights, self.directions, self.decay = weights, directions, decay
         self.total, self.stride, self.trained = total_steps, stride, trained
@@ -87,7 +89,7 @@ class Drift:
             x = np.interp(self.left, [0.05, 0.15], [x, min(x, 0.1)])
         self.rate = f * min(self.warmed, self.peak) * x * self.size
         if self.t % min(17, 1 + self.t // 25) == 0:
-            gain = 2 / (age + warm_up) * f * self.peak
+            gain = (8 if self.trained and self.validated else 2) / (age + warm_up) * f * self.peak
             self.adapt(self.sample(self.weights), self.sample(grads), live, age, gain)
         self.path += self.rate
         if self.sgd:

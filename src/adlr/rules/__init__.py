@@ -18,6 +18,7 @@ class Run(NamedTuple):
     clock: Clock
     length: Scalar  # in steps: `total_steps`, or a guess
     adapting: bool
+    validated: bool  # whether `validate` keeps the best weights
     min_lr: float
     max_lr: float
     # The direction's.

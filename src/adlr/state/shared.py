@@ -96,6 +96,7 @@ def run_of(shared: SharedState, clock: Clock, direction: Direction, groups: list
         clock,
         run_length(clock, shared["total_steps"]),
         shared["adapt"],
+        shared["keep_best"],
         shared["min_lr"],
         shared["max_lr"],
         direction.step_size,
