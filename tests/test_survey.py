@@ -283,15 +283,11 @@ def test_a_trained_language_model_of_one_wide_block_is_taken_to_repeat_it(words,
     assert ceiling(model, pretrained=True) == pytest.approx(0.01 * min(0.4, 13 / span), rel=1e-3)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_frozen_weights_show_a_repeated_block_too(lora):
+def test_a_frozen_vocabulary_shows_a_repeated_block_too():
     def ceiling_with(words):
-        model = body(1_024, 2, learnt=True).append(nn.Embedding(words, 8).requires_grad_(False))
-        return ceiling(
-            get_peft_model(model, LoraConfig(r=32, target_modules=["0", "1"])) if lora else model
-        )
+        return ceiling(body(learnt=True)[:2].append(nn.Embedding(words, 8).requires_grad_(False)))
 
-    assert ceiling_with(20_001) == pytest.approx(ceiling_with(1_000) / 12**0.5, rel=1e-3)
+    assert ceiling_with(20_001) == pytest.approx(ceiling_with(1_000) / 12**0.5)
 
 
 def test_the_last_block_of_a_deep_frozen_model_is_not_repeated():

@@ -208,7 +208,7 @@ def extent(members: list[Facts], part: int, repeats: int) -> Extent:
             sizes.append(size)
         elif size > BLANK * default:
             sizes.append(max(size, default))
-    uses = repeats if part in (TRAINED, ADAPTERS) else 1
+    uses = repeats if part == TRAINED else 1
     span, rank_span = (math.sqrt(uses * sum(f.width**power for f in matrices)) for power in (2, 1))
     # The lower median, which no odd tensor can raise.
     ranked = sorted(sizes or defaults)
