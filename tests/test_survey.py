@@ -1,6 +1,7 @@
 """What the weights are taken for, and the ceilings and the choice of class that follow."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -62,6 +63,7 @@ INITS = [
     nn.init.uniform_,
     nn.init.zeros_,
     nn.init.ones_,
+    partial(nn.init.constant_, val=0.01),
 ]
 
 
@@ -272,28 +274,44 @@ def test_one_matrix_under_muon_does_not_lift_the_ceiling_of_many_under_adamw(lea
     assert adlr.diagnostics(step(optimizer))["ceiling"] == ceiling(body(512, 8, learnt))
 
 
-@pytest.mark.parametrize(
-    ("words", "depth", "uses"), [(20_001, 2, 12), (20_001, 6, 1), (1_000, 2, 1), (20_001, 0, 1)]
-)
-def test_a_trained_language_model_of_one_wide_block_is_taken_to_repeat_it(words, depth, uses):
-    model = body(128, depth).append(nn.Embedding(words, 8))
-    for weight in model.parameters():
+def encoder(family, depth):
+    sizes = {"hidden_size": 192, "intermediate_size": 1_536, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=9, num_hidden_layers=depth, **sizes
+    )
+    return transformers.AutoModel.from_config(config)
+
+
+def uses(given):
+    """How often the ceiling takes the trained matrices to act."""
+    for weight in given:
         nn.init.constant_(weight, 0.01)
-    span = (uses * (depth * 128**2 + 8**2)) ** 0.5
-    assert ceiling(model, pretrained=True) == pytest.approx(0.01 * min(0.4, 13 / span), rel=1e-3)
+    squares = sum(min(w.shape) ** 2 for w in given if w.ndim > 1 and w.requires_grad)
+    return pytest.approx((0.01 * 13 / ceiling(given, pretrained=True)) ** 2 / squares, rel=1e-3)
 
 
-def test_a_frozen_vocabulary_shows_a_repeated_block_too():
-    def ceiling_with(words):
-        return ceiling(body(learnt=True)[:2].append(nn.Embedding(words, 8).requires_grad_(False)))
+def test_alberts_block_is_taken_to_repeat_though_its_embeddings_are_frozen_or_left_out():
+    model = encoder("albert", 12)
+    assert uses(list(model.parameters())) == 12
+    model.embeddings.requires_grad_(False)
+    assert uses(list(model.parameters())) == 12
+    assert uses(list(model.encoder.parameters())) == 12
 
-    assert ceiling_with(20_001) == pytest.approx(ceiling_with(1_000) / 12**0.5)
+
+def test_blocks_with_weights_of_their_own_act_once_though_only_the_last_trains():
+    model = encoder("bert", 2)
+    assert uses(list(model.parameters())) == 1
+    model.requires_grad_(False).encoder.layer[-1].requires_grad_()
+    assert uses(list(model.parameters())) == 1
 
 
-def test_the_last_block_of_a_deep_frozen_model_is_not_repeated():
-    model = body(128, 8, learnt=True).append(nn.Embedding(20_001, 8)).requires_grad_(False)
-    alone = ceiling(model[6:8].requires_grad_())
-    assert ceiling(model) == pytest.approx(alone, rel=1e-2)
+@pytest.mark.parametrize(("layers", "times"), [(2, 12), (24, 1)])
+def test_the_adapters_of_a_few_wide_layers_are_taken_to_repeat(layers, times):
+    adapters = [nn.Parameter(torch.zeros(shape)) for shape in [(8, 768), (768, 8)] * layers]
+    state = step(adlr.AdLRAdamW(adapters)).state_dict()["param_groups"][0]["adlr"]
+    assert state["numbers"]["adapters"]["reach"] == pytest.approx(
+        2.5 / (times * layers * 16) ** 0.5
+    )
 
 
 def test_auto_wants_the_model():

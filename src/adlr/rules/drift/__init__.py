@@ -82,14 +82,12 @@ class Drift:
         parts = survey.sort(everyone, self.pretrained)
         gentle = not any(f.matrix and part == survey.FRESH for f, part in parts.items())
         shapes = from_every_rank([tuple(w.shape) for w in frozen if is_matrix(w)], shard_group)
-        shapes += [f.shape for f in everyone if f.matrix and parts[f] == survey.TRAINED]
         # A rate with no weights behind it was handed over.
         old = 0.0 if any(state.weights for state in states) else states[0].rate
         states = [DriftState(peak_factor=1.0)] * len(states) if old else list(states)
         body = Counter(parts[facts] for facts in everyone).most_common(1)[0][0]
         for part in {part for facts, part in parts.items() if facts.part is None}:
-            inside = [facts for facts in everyone if parts[facts] == part]
-            extent = survey.extent(inside, part, survey.repeats(shapes))
+            extent = survey.extent([f for f in everyone if parts[f] == part], part, shapes)
             careful = gentle and part != survey.FRESH
             begun = begin(part, extent, careful, part == body, adapting)
             states[part] = begun._replace(peak_factor=states[part].peak_factor)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -26,11 +26,13 @@ REPEATS = 12  # of a block that stands for a whole network, as ALBERT's does
 TABLE_ROWS, TABLE_COLUMNS = 256, 4  # an embedding table has more of both: characters make none
 TABLE_SIZE = 0.4  # and weights larger than this; those of a standard normal have 0.53
 
+type Shape = tuple[int, ...]
+
 
 class Facts(NamedTuple):
     """What is known of one parameter. Ranks exchange these, and never the weights."""
 
-    shape: tuple[int, ...]  # of one matrix, if it is a stack of them
+    shape: Shape  # of one matrix, if it is a stack of them
     weights: int
     matrix: bool
     log_sum: float  # over the nonzero weights of its corner,
@@ -116,7 +118,8 @@ def structure(matrices: Tensor) -> list[Tensor]:
     second figure adds tails that are heavier than a normal's, which a table of two rows can show.
     """
     (rows, columns), each = matrices.shape[1:], (1, 2)
-    centred = matrices - matrices.mean(each, keepdim=True)
+    centred = matrices - matrices[:, :1, :1]  # a constant's mean is rounded, and would leave a rest
+    centred -= centred.mean(each, keepdim=True)
     centred /= centred.square().mean(each, keepdim=True).sqrt()
     gram, squares = centred @ centred.mT, centred.square()
     trace = gram.diagonal(0, *each).sum(1)
@@ -183,17 +186,20 @@ def _adapter_ranks(matrices: list[Facts]) -> set[int]:
     return ranks if count >= ADAPTER_COUNT and 2 * count > len(matrices) else set()
 
 
-def repeats(shapes: Sequence[tuple[int, ...]]) -> int:
-    """How often the matrices of a pretrained model act, given the shapes of all of them.
+def _repeats(matrices: list[Facts], part: int, frozen: list[Shape]) -> int:
+    """How often pretrained matrices act: far too few for their size may be one block, reused.
 
-    A language model with far too few for its width gets its depth by reusing them.
+    Frozen matrices can rule that out, but trainers often keep them from the optimizer.
     """
-    widths = [min(shape[:2]) for shape in shapes if shape[0] <= MOST_ROWS]
-    has_vocabulary, few = len(widths) < len(shapes), (2 * len(shapes)) ** 2 < max(widths, default=0)
-    return REPEATS if has_vocabulary and few else 1
+    shapes = [facts.shape for facts in matrices] + (frozen if part == TRAINED else [])
+    layers = Counter(shape[:2] for shape in shapes if shape[0] <= MOST_ROWS)
+    few = (2 * len(shapes)) ** 2 < max(map(max, layers), default=0)
+    # Attention's four projections, and a single feed-forward pair.
+    block = any(layers[a, b] == layers[b, a] == 1 and layers[a, a] >= 4 for a, b in layers if a < b)
+    return REPEATS if few and (part == ADAPTERS or (part == TRAINED and block)) else 1
 
 
-def extent(members: list[Facts], part: int, repeats: int) -> Extent:
+def extent(members: list[Facts], part: int, frozen: list[Shape]) -> Extent:
     weights = sum(facts.weights for facts in members)
     matrices = [facts for facts in members if facts.matrix]
     if not matrices:  # vectors alone, or FSDP1's shards: together they count as a square matrix
@@ -208,7 +214,7 @@ def extent(members: list[Facts], part: int, repeats: int) -> Extent:
             sizes.append(size)
         elif size > BLANK * default:
             sizes.append(max(size, default))
-    uses = repeats if part == TRAINED else 1
+    uses = _repeats(matrices, part, frozen)
     span, rank_span = (math.sqrt(uses * sum(f.width**power for f in matrices)) for power in (2, 1))
     # The lower median, which no odd tensor can raise.
     ranked = sorted(sizes or defaults)
