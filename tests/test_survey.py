@@ -283,7 +283,7 @@ def encoder(family, depth):
 
 
 def uses(given):
-    """How often the ceiling takes the trained matrices to act."""
+    """How often the ceiling counts each trained matrix."""
     for weight in given:
         nn.init.constant_(weight, 0.01)
     squares = sum(min(w.shape) ** 2 for w in given if w.ndim > 1 and w.requires_grad)
@@ -292,10 +292,10 @@ def uses(given):
 
 def test_alberts_block_is_taken_to_repeat_though_its_embeddings_are_frozen_or_left_out():
     model = encoder("albert", 12)
-    assert uses(list(model.parameters())) == 12
+    assert uses(list(model.parameters())) == 48
     model.embeddings.requires_grad_(False)
-    assert uses(list(model.parameters())) == 12
-    assert uses(list(model.encoder.parameters())) == 12
+    assert uses(list(model.parameters())) == 48
+    assert uses(list(model.encoder.parameters())) == 48
 
 
 def test_blocks_with_weights_of_their_own_act_once_though_only_the_last_trains():
@@ -305,13 +305,26 @@ def test_blocks_with_weights_of_their_own_act_once_though_only_the_last_trains()
     assert uses(list(model.parameters())) == 1
 
 
-@pytest.mark.parametrize(("layers", "times"), [(2, 12), (24, 1)])
+@pytest.mark.parametrize(("layers", "times"), [(2, 48), (24, 1)])
 def test_the_adapters_of_a_few_wide_layers_are_taken_to_repeat(layers, times):
     adapters = [nn.Parameter(torch.zeros(shape)) for shape in [(8, 768), (768, 8)] * layers]
     state = step(adlr.AdLRAdamW(adapters)).state_dict()["param_groups"][0]["adlr"]
     assert state["numbers"]["adapters"]["reach"] == pytest.approx(
         2.5 / (times * layers * 16) ** 0.5
     )
+
+
+@pytest.mark.parametrize("keep_best", [False, True])
+def test_the_new_head_of_a_repeated_block_starts_low_and_stays_slow(keep_best):
+    def head(layers):
+        adapters = [nn.Parameter(torch.zeros(shape)) for shape in [(8, 768), (768, 8)] * layers]
+        optimizer = adlr.AdLRAdamW([*adapters, *body(depth=1).parameters()], keep_best=keep_best)
+        first = told(step(optimizer))["fresh"][1]
+        for _ in range(20):  # a steady gradient, which raises either rate as fast as it can rise
+            optimizer.step()
+        return first, told(optimizer)["fresh"][1]
+
+    assert [4 * rate for rate in head(2)] == pytest.approx(head(24), rel=0.1)
 
 
 def test_auto_wants_the_model():

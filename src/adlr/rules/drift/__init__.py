@@ -86,10 +86,13 @@ class Drift:
         old = 0.0 if any(state.weights for state in states) else states[0].rate
         states = [DriftState(peak_factor=1.0)] * len(states) if old else list(states)
         body = Counter(parts[facts] for facts in everyone).most_common(1)[0][0]
+        extents = {
+            part: survey.extent([f for f in everyone if parts[f] == part], part, shapes)
+            for part in {*parts.values()}
+        }
         for part in {part for facts, part in parts.items() if facts.part is None}:
-            extent = survey.extent([f for f in everyone if parts[f] == part], part, shapes)
-            careful = gentle and part != survey.FRESH
-            begun = begin(part, extent, careful, part == body, adapting)
+            careful = any(e.repeated for e in extents.values()) if part == survey.FRESH else gentle
+            begun = begin(part, extents[part], careful, part == body, adapting)
             states[part] = begun._replace(peak_factor=states[part].peak_factor)
             if old:
                 states[part] = states[part]._replace(rate=old, handed_over=old, warmed=1.0)

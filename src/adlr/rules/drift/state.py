@@ -60,7 +60,8 @@ class DriftState(NamedTuple):
 def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -> DriftState:
     """The state of a part that has just gained weights.
 
-    It is `gentle` if no matrix is fresh, and the `body` if no part has more tensors.
+    It is `gentle` if no matrix is fresh, or as the new head of a repeated block, which a jittering
+    head makes collapse. It is the `body` if no part has more tensors.
     """
     orthogonal = body and extent.orthogonal and part == FRESH
     part = FRESH if part == TABLES else part  # tables differ only in their size
@@ -68,8 +69,8 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
     top, slack = tuned.TOP, 0.0 if gentle else tuned.SLACK
     if extent.orthogonal and part == TRAINED:
         reach = max(reach, tuned.MUON_TRAINED_REACH / extent.rank_span)
-    # A model that is trained throughout has little to gain and much to lose.
-    start = min(reach, tuned.START) * (tuned.FLOOR**2 if gentle and part == TRAINED else 1.0)
+    # There is little to gain then, and much to lose. Adapters begin as no change at all.
+    start = min(reach, tuned.START) * (tuned.FLOOR**2 if gentle and part != ADAPTERS else 1.0)
     if orthogonal:
         reach, top, slack = tuned.MUON_REACH / extent.matrices, tuned.MUON_TOP, tuned.MUON_SLACK
         start = tuned.FLOOR**2 * min(reach, top)

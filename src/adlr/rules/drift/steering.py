@@ -91,8 +91,8 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         state = gauge(state, distance / speed_of_noise, steps, weight, seen, run)
 
     gain = tuned.GAIN / (age + warm_up_steps(run)) * decay_of(state, run) * run.clock.warm_up
-    if run.validated:  # a gentle part is slow only lest it memorise, which validation now catches
-        gain = where(state.slack == 0, gain / tuned.FLOOR**2, gain)
+    if run.validated:  # a gentle body is slow only lest it memorise, which validation now catches
+        gain = where((state.slack == 0) & (state.fresh == 0), gain / tuned.FLOOR**2, gain)
     alive = lerp(state.alive, ratio(live, tensors), weight)
     most_alive = maximum(state.most_alive, alive)
     # Units that a high rate has killed cause no jitter, so the signal alone would raise it further.

@@ -22,7 +22,7 @@ ADAPTER_ASPECT, ADAPTER_RANK, ADAPTER_COUNT = 4, 256, 4
 FEWEST_GAINS = 16  # so many weights are all positive by design, and not by chance
 DEFAULT_SIZE = 1 / math.e  # of torch's initial weights, over the root of the fan-in
 BLANK = 0.1  # of that: weights this small say nothing of how far they must go
-REPEATS = 12  # of a block that stands for a whole network, as ALBERT's does
+REPEATS = 48  # blocks that a reused one counts as: ALBERT's 12 uses all change alike at each step
 TABLE_ROWS, TABLE_COLUMNS = 256, 4  # an embedding table has more of both: characters make none
 TABLE_SIZE = 0.4  # and weights larger than this; those of a standard normal have 0.53
 
@@ -61,6 +61,7 @@ class Extent(NamedTuple):
     span: float  # grows with width and depth, as the effect of a step on the outputs does
     rank_span: float  # the same for steps that are spread over ranks, as adapters' and Muon's are
     blank: bool  # whether the size is a mere guess
+    repeated: bool  # whether the matrices are taken for one block that acts many times
     orthogonal: bool  # whether enough matrices take orthogonal steps for those to set the rate
 
 
@@ -187,7 +188,7 @@ def _adapter_ranks(matrices: list[Facts]) -> set[int]:
 
 
 def _repeats(matrices: list[Facts], part: int, frozen: list[Shape]) -> int:
-    """How often pretrained matrices act: far too few for their size may be one block, reused.
+    """How often pretrained matrices count: far too few for their size may be one reused block.
 
     Frozen matrices can rule that out, but trainers often keep them from the optimizer.
     """
@@ -221,4 +222,4 @@ def extent(members: list[Facts], part: int, frozen: list[Shape]) -> Extent:
     median = ranked[(len(ranked) - 1) // 2]
     # One in three, as for a single hidden layer between an embedding and a head.
     orthogonal = 3 * sum(facts.orthogonal for facts in matrices) >= len(matrices)
-    return Extent(weights, len(matrices), median, span, rank_span, not sizes, orthogonal)
+    return Extent(weights, len(matrices), median, span, rank_span, not sizes, uses > 1, orthogonal)
