@@ -88,3 +88,9 @@ def test_a_gpus_arithmetic_equals_the_cpus(kind, specs, recorded):
     answers = {"can_read": lambda device: False, "is_recorded": lambda device: recorded}
     with mock.patch.multiple("adlr.tensors.hardware", **answers):
         torch.testing.assert_close(run(kind, specs)[0], expected)
+
+
+def test_a_wrapped_optimizers_float32_counter_resumes_beside_float64_weights():
+    spec = {"shape": [3], "dtype": torch.float64, "group": 0, "missing": set()}
+    specs = [spec | {"layout": "plain", "grad_layout": "plain"}]
+    assert run("wrapped", specs, 1)[0].equal(run("wrapped", specs)[0])

@@ -192,6 +192,8 @@ class Wrapped(Direction):
                 loaded.update(
                     _widened({k: v for k, v in states[key].items() if k in loaded}, param)
                 )
+            elif isinstance(state := states.get(key), dict):
+                _keep_dtypes(self.inner.state[param], state)
 
     def _theirs(self, state: Any) -> Any:
         if not isinstance(state, dict):
@@ -207,6 +209,14 @@ def _overwrite(groups: list[Group], contents: list[Group]) -> None:
 
 def _is_narrow(param: Any) -> bool:
     return isinstance(param, Tensor) and param.element_size() == 2
+
+
+def _keep_dtypes(loaded: dict[str, Any], saved: dict[str, Any]) -> None:
+    """A state that was float64 already may hold float32 counters, such as NAdam's `mu_product`."""
+    tensors = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
+    widened = [name for name in tensors if getattr(loaded.get(name), "dtype", None) == torch.double]
+    if any(tensors[name].dtype == torch.double for name in widened):
+        loaded.update({name: loaded[name].to(tensors[name].dtype) for name in widened})
 
 
 def _widened(value: Any, param: Tensor) -> Any:
