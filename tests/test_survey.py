@@ -292,10 +292,10 @@ def uses(given):
 
 def test_alberts_block_is_taken_to_repeat_though_its_embeddings_are_frozen_or_left_out():
     model = encoder("albert", 12)
-    assert uses(list(model.parameters())) == 48
+    assert uses(list(model.parameters())) == 144
     model.embeddings.requires_grad_(False)
-    assert uses(list(model.parameters())) == 48
-    assert uses(list(model.encoder.parameters())) == 48
+    assert uses(list(model.parameters())) == 144
+    assert uses(list(model.encoder.parameters())) == 144
 
 
 def test_blocks_with_weights_of_their_own_act_once_though_only_the_last_trains():
@@ -305,7 +305,7 @@ def test_blocks_with_weights_of_their_own_act_once_though_only_the_last_trains()
     assert uses(list(model.parameters())) == 1
 
 
-@pytest.mark.parametrize(("layers", "times"), [(2, 48), (24, 1)])
+@pytest.mark.parametrize(("layers", "times"), [(2, 144), (24, 1)])
 def test_the_adapters_of_a_few_wide_layers_are_taken_to_repeat(layers, times):
     adapters = [nn.Parameter(torch.zeros(shape)) for shape in [(8, 768), (768, 8)] * layers]
     state = step(adlr.AdLRAdamW(adapters)).state_dict()["param_groups"][0]["adlr"]

@@ -212,7 +212,7 @@ AWKWARD_DEVELOP = {
         ),
         300,
     ),
-    "albert-of-5000": Workload(unseen.name_topic, 300, 8, 0.01, 1.0, True, True, 5_000, checks=4),
+    "albert-of-5000": Workload(unseen.name_topic, 600, 8, 0.01, 1.0, True, True, 5_000, checks=4),
     "fitted-digits": by_accuracy(awkward.fitted_digits, 2_000, None, weight_decay=0.01),
     "plateau": Workload(lambda: awkward.product(2, nn.Tanh), 300, 32),
     "large-table": by_accuracy(

@@ -22,7 +22,7 @@ ADAPTER_ASPECT, ADAPTER_RANK, ADAPTER_COUNT = 4, 256, 4
 FEWEST_GAINS = 16  # so many weights are all positive by design, and not by chance
 DEFAULT_SIZE = 1 / math.e  # of torch's initial weights, over the root of the fan-in
 BLANK = 0.1  # of that: weights this small say nothing of how far they must go
-REPEATS = 48  # blocks that a reused one counts as: ALBERT's 12 uses all change alike at each step
+REPEATS = 12**2  # ALBERT's 12 uses of one block change alike, so they add up before squaring
 TABLE_ROWS, TABLE_COLUMNS = 256, 4  # an embedding table has more of both: characters make none
 TABLE_SIZE = 0.4  # and weights larger than this; those of a standard normal have 0.53
 
