@@ -13,12 +13,12 @@ def structured(rows, columns):
     return torch.randn(rows, 1) * torch.randn(columns) / 10
 
 
-def last_weights(build, matrices, drift):
+def last_weights(build, matrices, drift, steps=200):
     """Gradients are noise plus a drift, and a tenth of them die midway."""
     torch.manual_seed(0)
     weights = nn.ParameterList(matrices())
     optimizer = build(weights)
-    for step in range(200):
+    for step in range(steps):
         for weight in weights:
             weight.grad = torch.randn_like(weight) + drift(weight.detach())
             weight.grad[: len(weight) // 10] *= step < 40
@@ -59,3 +59,10 @@ CASES = {
 def test_taking_a_mechanism_out_changes_a_run(mechanism):
     without = last_weights(lambda weights: Without(weights, mechanism), *CASES[mechanism])
     assert not without.equal(last_weights(adlr.AdLRAdamW, *CASES[mechanism]))
+
+
+@pytest.mark.parametrize("mechanism", sorted({*WITHOUT} - {"warm-up", "reach", "gentleness"}))
+def test_the_other_mechanisms_leave_the_start_of_a_fine_tune_alone(mechanism):
+    case = *CASES["gentleness"], 1
+    without = last_weights(lambda weights: Without(weights, mechanism), *case)
+    assert without.equal(last_weights(adlr.AdLRAdamW, *case))

@@ -7,7 +7,7 @@ import torch
 
 import adlr
 from adlr.rules import drift
-from adlr.rules.drift import chase, survey, tuned
+from adlr.rules.drift import chase, steering, survey, tuned
 from adlr.rules.drift.state import begin
 
 
@@ -17,6 +17,14 @@ def _constants(**values):
 
 def _start(**fields):
     return lambda: mock.patch.object(drift, "begin", lambda *a: begin(*a)._replace(**fields))
+
+
+def _seen_by(name, **fields):
+    """Changes what one function of the steering sees, since other mechanisms share its numbers."""
+    function = getattr(steering, name)
+    return lambda: mock.patch.object(
+        steering, name, lambda state, *rest: function(state._replace(**fields), *rest)
+    )
 
 
 def _never_gentle():
@@ -44,12 +52,12 @@ WITHOUT = {
     "dying": _constants(DYING=0.0),
     "chase": _constants(CHASE=(2.0, 3.0)),
     "lasting-chase": _forgetful,
-    "floor": _constants(FLOOR=0.0),
+    "floor": _seen_by("advance", relative_floor=0.0),
     "warm-up": _start(warmed=1.0),
     "top": _constants(TOP=1e9),
     "reach": _constants(REACH=dict.fromkeys(tuned.REACH, 1e9)),
     "damping": _start(damped=0.0),
-    "growth": _start(fresh=0.0),
+    "growth": _seen_by("_bounded", fresh=0.0),
     "gentleness": _never_gentle,
     "table-rate": lambda: mock.patch.object(survey, "TABLE_SIZE", math.inf),
     "head-rate": _one_part,

@@ -60,8 +60,8 @@ class DriftState(NamedTuple):
 def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -> DriftState:
     """The state of a part that has just gained weights.
 
-    It is `gentle` if no matrix is fresh, or as the new head of a repeated block, which a jittering
-    head makes collapse. It is the `body` if no part has more tensors.
+    It is `gentle` if no matrix is fresh, or as the new head of a repeated block, whose gradients
+    a jittering head makes spike. It is the `body` if no part has more tensors.
     """
     orthogonal = body and extent.orthogonal and part == FRESH
     part = FRESH if part == TABLES else part  # tables differ only in their size
