@@ -274,8 +274,8 @@ def test_one_matrix_under_muon_does_not_lift_the_ceiling_of_many_under_adamw(lea
     assert adlr.diagnostics(step(optimizer))["ceiling"] == ceiling(body(512, 8, learnt))
 
 
-def encoder(family, depth):
-    sizes = {"hidden_size": 192, "intermediate_size": 1_536, "num_attention_heads": 2}
+def encoder(family, depth, width=192):
+    sizes = {"hidden_size": width, "intermediate_size": 1_536, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(
         family, vocab_size=9, num_hidden_layers=depth, **sizes
     )
@@ -305,13 +305,25 @@ def test_blocks_with_weights_of_their_own_act_once_though_only_the_last_trains()
     assert uses(list(model.parameters())) == 1
 
 
-@pytest.mark.parametrize(("layers", "times"), [(2, 144), (24, 1)])
-def test_the_adapters_of_a_few_wide_layers_are_taken_to_repeat(layers, times):
-    adapters = [nn.Parameter(torch.zeros(shape)) for shape in [(8, 768), (768, 8)] * layers]
-    state = step(adlr.AdLRAdamW(adapters)).state_dict()["param_groups"][0]["adlr"]
-    assert state["numbers"]["adapters"]["reach"] == pytest.approx(
-        2.5 / (times * layers * 16) ** 0.5
-    )
+@pytest.mark.parametrize(
+    ("family", "depth", "adapted", "whole", "times"),
+    [
+        ("albert", 12, {"target_modules": ["query", "value"]}, True, 144),
+        ("albert", 12, {"target_modules": ["query", "value"]}, False, 144),
+        ("albert", 12, {"target_modules": "all-linear"}, True, 144),
+        ("albert", 12, {"target_modules": "all-linear"}, False, 144),
+        ("bert", 2, {"layers_to_transform": [1]}, True, 1),
+        ("bert", 6, {"target_modules": ["intermediate.dense"]}, False, 1),  # as on DistilGPT2
+    ],
+)
+def test_adapters_are_taken_to_repeat_only_on_one_block(family, depth, adapted, whole, times):
+    base = encoder(family, depth, width=384)
+    model = get_peft_model(base, LoraConfig(r=8, **adapted))
+    adapters = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = adlr.AdLRAdamW(model if whole else adapters)
+    state = step(optimizer).state_dict()["param_groups"][0]["adlr"]
+    span = (times * len(adapters) * 8) ** 0.5
+    assert state["numbers"]["adapters"]["reach"] == pytest.approx(2.5 / span)
 
 
 @pytest.mark.parametrize("keep_best", [False, True])

@@ -23,6 +23,7 @@ FEWEST_GAINS = 16  # so many weights are all positive by design, and not by chan
 DEFAULT_SIZE = 1 / math.e  # of torch's initial weights, over the root of the fan-in
 BLANK = 0.1  # of that: weights this small say nothing of how far they must go
 REPEATS = 12**2  # ALBERT's 12 uses of one block change alike, so they add up before squaring
+PROJECTIONS = 4  # square matrices in a block's attention
 TABLE_ROWS, TABLE_COLUMNS = 256, 4  # an embedding table has more of both: characters make none
 TABLE_SIZE = 0.4  # and weights larger than this; those of a standard normal have 0.53
 
@@ -187,17 +188,24 @@ def _adapter_ranks(matrices: list[Facts]) -> set[int]:
     return ranks if count >= ADAPTER_COUNT and 2 * count > len(matrices) else set()
 
 
-def _repeats(matrices: list[Facts], part: int, frozen: list[Shape]) -> int:
-    """How often pretrained matrices count: far too few for their size may be one reused block.
+def _is_one_block(matrices: list[Facts], part: int, frozen: list[Shape]) -> bool:
+    """Pretrained matrices that are far too few for their size may be one block that is reused.
 
     Frozen matrices can rule that out, but trainers often keep them from the optimizer.
     """
     shapes = [facts.shape for facts in matrices] + (frozen if part == TRAINED else [])
-    layers = Counter(shape[:2] for shape in shapes if shape[0] <= MOST_ROWS)
-    few = (2 * len(shapes)) ** 2 < max(map(max, layers), default=0)
-    # Attention's four projections, and a single feed-forward pair.
-    block = any(layers[a, b] == layers[b, a] == 1 and layers[a, a] >= 4 for a, b in layers if a < b)
-    return REPEATS if few and (part == ADAPTERS or (part == TRAINED and block)) else 1
+    layers = _count_layers(shapes)
+    if (2 * len(shapes)) ** 2 >= max(map(max, layers), default=0):
+        return False
+    if part == ADAPTERS:  # in a stack, each shape is there once for every block
+        stacked = any(count > 1 for (a, b), count in _count_layers(frozen).items() if a != b)
+        return not stacked and min(layers.values()) <= PROJECTIONS + 1  # and a pooler
+    pairs = [a for a, b in layers if a < b and layers[a, b] == layers[b, a] == 1]  # feed-forward
+    return part == TRAINED and any(layers[width, width] >= PROJECTIONS for width in pairs)
+
+
+def _count_layers(shapes: list[Shape]) -> Counter[Shape]:
+    return Counter(shape[:2] for shape in shapes if shape[0] <= MOST_ROWS)
 
 
 def extent(members: list[Facts], part: int, frozen: list[Shape]) -> Extent:
@@ -215,7 +223,7 @@ def extent(members: list[Facts], part: int, frozen: list[Shape]) -> Extent:
             sizes.append(size)
         elif size > BLANK * default:
             sizes.append(max(size, default))
-    uses = _repeats(matrices, part, frozen)
+    uses = REPEATS if _is_one_block(matrices, part, frozen) else 1
     span, rank_span = (math.sqrt(uses * sum(f.width**power for f in matrices)) for power in (2, 1))
     # The lower median, which no odd tensor can raise.
     ranked = sorted(sizes or defaults)
