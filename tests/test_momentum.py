@@ -60,6 +60,19 @@ def test_a_steady_slope_halves_muons_ceiling_only_if_it_lasts(steps, share):
     assert ceiling(torch.clone) == pytest.approx(share * ceiling(torch.randn_like))
 
 
+@pytest.mark.parametrize(("training", "frozen", "cut"), [(2, 0, True), (2, 9, False), (4, 9, True)])
+def test_a_new_head_on_a_frozen_body_is_never_taken_for_a_player(training, frozen, cut):
+    torch.manual_seed(0)
+    weights = [torch.nn.Parameter(torch.randn(12, 12) / 4) for _ in range(training + frozen)]
+    for index, weight in enumerate(weights):
+        weight.requires_grad_(index < training)
+        weight.grad = torch.randn_like(weight) if index < training else None
+    optimizer = adlr.AdLRAdamW(weights)
+    for _ in range(150):
+        optimizer.step()
+    assert ("cut its momentum" in adlr.explain(optimizer)) == cut
+
+
 def after_a_chase(steps, warm_up=1):
     """The momentum and the ceiling after 200 steps on a slope that turns slowly, then noise."""
     torch.manual_seed(0)

@@ -3,7 +3,6 @@
 docs/rules.md states it in full and says what each part is for.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -85,7 +84,7 @@ class Drift:
         # A rate with no weights behind it was handed over.
         old = 0.0 if any(state.weights for state in states) else states[0].rate
         states = [DriftState(peak_factor=1.0)] * len(states) if old else list(states)
-        body = Counter(parts[facts] for facts in everyone).most_common(1)[0][0]
+        body = survey.body(everyone, parts, shapes)
         extents = {
             part: survey.extent([f for f in everyone if parts[f] == part], part, shapes)
             for part in {*parts.values()}

@@ -61,7 +61,7 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
     """The state of a part that has just gained weights.
 
     It is `gentle` if no matrix is fresh, or as the new head of a repeated block, whose gradients
-    a jittering head makes spike. It is the `body` if no part has more tensors.
+    a jittering head makes spike. `survey.body` says which part is the `body`.
     """
     orthogonal = body and extent.orthogonal and part == FRESH
     part = FRESH if part == TABLES else part  # tables differ only in their size

@@ -168,6 +168,13 @@ def sort(everyone: list[Facts], pretrained: bool | None) -> dict[Facts, int]:
     return parts | dict.fromkeys(tables if len(tables) < len(fresh) else [], TABLES)
 
 
+def body(everyone: list[Facts], parts: dict[Facts, int], frozen: list[Shape]) -> int | None:
+    """The part with the most tensors, unless that is a new head on a frozen body."""
+    largest = Counter(parts[facts] for facts in everyone).most_common(1)[0][0]
+    matrices = sum(facts.matrix for facts in everyone)
+    return None if largest == FRESH and 0 < matrices**2 < len(frozen) else largest
+
+
 def _is_table(facts: Facts) -> bool:
     """`nn.Embedding` starts as a standard normal, far larger than layers, and rows move rarely."""
     rows, columns, *others = facts.shape
