@@ -305,6 +305,15 @@ def test_blocks_with_weights_of_their_own_act_once_though_only_the_last_trains()
     assert uses(list(model.parameters())) == 1
 
 
+@pytest.mark.parametrize(("layers", "times"), [(2, 144), (24, 1)])
+def test_the_adapters_of_a_few_wide_layers_are_taken_to_repeat(layers, times):
+    adapters = [nn.Parameter(torch.zeros(shape)) for shape in [(8, 768), (768, 8)] * layers]
+    state = step(adlr.AdLRAdamW(adapters)).state_dict()["param_groups"][0]["adlr"]
+    assert state["numbers"]["adapters"]["reach"] == pytest.approx(
+        2.5 / (times * layers * 16) ** 0.5
+    )
+
+
 @pytest.mark.parametrize(
     ("family", "depth", "adapted", "whole", "times"),
     [
@@ -316,7 +325,9 @@ def test_blocks_with_weights_of_their_own_act_once_though_only_the_last_trains()
         ("bert", 6, {"target_modules": ["intermediate.dense"]}, False, 1),  # as on DistilGPT2
     ],
 )
-def test_adapters_are_taken_to_repeat_only_on_one_block(family, depth, adapted, whole, times):
+def test_lora_is_taken_to_repeat_on_albert_but_not_on_a_shallow_stack(
+    family, depth, adapted, whole, times
+):
     base = encoder(family, depth, width=384)
     model = get_peft_model(base, LoraConfig(r=8, **adapted))
     adapters = [weight for weight in model.parameters() if weight.requires_grad]
