@@ -193,6 +193,26 @@ def test_transformers(tmp_path, variant, applied):
     assert flat(resumed).equal(flat(model))
 
 
+def test_transformers_shows_the_frozen_blocks_that_rule_out_a_repeated_one(tmp_path):
+    def last_weights(optimizer_for):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 64, "intermediate_size": 1_024, "num_attention_heads": 2}
+        config = transformers.BertConfig(vocab_size=20, num_hidden_layers=2, **sizes)
+        model = transformers.BertForMaskedLM(config).requires_grad_(False)
+        model.bert.encoder.layer[-1].requires_grad_()
+        data = [{"input_ids": tokens, "labels": tokens} for tokens in COUNTING]
+        args = transformers.TrainingArguments(tmp_path, max_steps=3, use_cpu=True)
+        trainer = transformers.Trainer(model, args, train_dataset=data, **optimizer_for(model))
+        log_applied_rate(trainer)
+        trainer.train()
+        return flat(model)
+
+    trained = {"pretrained": True}
+    built = last_weights(lambda _: {"optimizer_cls_and_kwargs": (adlr.AdLRAdamW, trained)})
+    whole = last_weights(lambda model: {"optimizers": (adlr.auto(model, **trained), None)})
+    torch.testing.assert_close(built, whole, rtol=0, atol=1e-7)
+
+
 def fit_and_evaluate(folder, variant, checkpoint=None, **settings):
     """It learns to count up, and is scored on counting that turns back."""
     model, rows = gpt2(), (COUNTING, [torch.cat([row[:5], row[:5].flip(0)]) for row in COUNTING])

@@ -16,7 +16,8 @@ def log_applied_rate(trainer: Trainer) -> None:
     """Logs the applied rate as `learning_rate`, not a multiplier, and adds `adlr.diagnostics`.
 
     It also makes `args.learning_rate` the optimizer's `lr`, against which a scheduler's `min_lr` is
-    meant. Call it before training.
+    meant, and shows the optimizer the frozen weights, which the trainer leaves out. Call it before
+    training.
     """
     _take_learning_rate(trainer)
     # First in line, since TensorBoard and its like would otherwise have logged already.
@@ -83,8 +84,9 @@ class _EndOnBest(TrainerCallback):
 
 class _AppliedRate(TrainerCallback):
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        optimizer, shared = unwrap(kwargs["optimizer"])
+        optimizer._keeper.note_frozen(kwargs["model"].parameters(), optimizer.param_groups)
         if args.lr_scheduler_type in ("constant", "constant_with_warmup"):
-            optimizer, shared = unwrap(kwargs["optimizer"])
             say_no_end(shared, optimizer._keeper.rule, optimizer._said)
 
     def on_log(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:

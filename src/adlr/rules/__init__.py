@@ -79,8 +79,8 @@ class Rule(Protocol):
     ) -> tuple[list[int], list[Any]]:
         """Gives a part to each parameter that has none. Returns everyone's, and the new states.
 
-        `frozen` holds the groups' other parameters, and `orthogonal` the matrices that take
-        orthogonal steps.
+        `frozen` has the shapes of the model's other known parameters, and `orthogonal` the matrices
+        that take orthogonal steps.
         """
 
     def due(self, step: Scalar, direction: Direction) -> Flag:

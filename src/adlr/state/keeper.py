@@ -1,7 +1,7 @@
 """Keeps an optimizer's state in step with its parameters, through changes, saving and loading."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Literal
 from weakref import WeakValueDictionary
@@ -41,6 +41,8 @@ OPTIMIZERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class Keeper:
+    _unlisted: Sequence[Tensor] = ()  # the shapes of frozen weights that no group holds
+
     def __init__(
         self, name: str, rule: Rule, direction: Direction, options: dict[str, Any]
     ) -> None:
@@ -143,6 +145,12 @@ class Keeper:
         self.roster.forget()
         self._assign_parts(optimizer, training, shared)
 
+    def note_frozen(self, weights: Iterable[Tensor], groups: list[Group]) -> None:
+        """Shows the rule the rest of a model, of which the groups hold only what trains."""
+        listed = {param for param, _ in members(groups)}
+        shapes = [w.shape for w in weights if not (w.requires_grad or w in listed)]
+        self._unlisted = [torch.empty(shape, device="meta") for shape in shapes]
+
     def switch_on(self, shared: SharedState, option: Literal["average", "keep_best"]) -> None:
         """As if the constructor had been given it. Its buffers come with the next admission."""
         if not shared[option]:
@@ -206,6 +214,7 @@ class Keeper:
         ]
         orthogonal = {w for w, group in training.items() if self.direction.orthogonalises(w, group)}
         frozen = [w for w, _ in members(optimizer.param_groups) if w not in training]
+        frozen += self._unlisted
         parts, after = rule.admit(known, frozen, before, orthogonal, shared["adapt"], shard_group)
         own = []
         for (param, group), part in zip(training.items(), parts, strict=True):
