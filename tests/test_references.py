@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import KINDS, backward, flat, network, train
+from harness import KINDS, backward, batch, flat, network, train
 from references import directions, rules
 from references.drift import Drift
 
@@ -87,7 +87,8 @@ def drift_twin(
         return directions.Sgd() if kind == "sgd" else directions.Adam()
 
     weights = arrays(model.parameters())
-    settings = weight_decay, total_steps, stride, trained, lr or (lambda t: 1), shares or [1] * 6
+    shares = shares or [1] * len(weights)
+    settings = weight_decay, total_steps, stride, trained, lr or (lambda t: 1), shares
     return Drift(weights, list(map(direction, weights)), *settings)
 
 
@@ -106,6 +107,25 @@ def test_drift_on_a_sample(drift_class_kind, sampled):
     follow(
         model, KINDS[drift_class_kind](model.parameters(), total_steps=500), twin, 500, dead_from=90
     )
+
+
+@pytest.mark.parametrize("kind", ["sgd", "adamw"])
+@pytest.mark.parametrize("scale", [1, 300])
+def test_drift_on_a_lone_layer(kind, scale, arithmetic):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(6, 3, dtype=torch.float64)
+    twin, sizes = drift_twin(kind, layer, 0.0, STEPS), []
+    optimizer = KINDS[kind](layer.parameters(), total_steps=STEPS)
+    for step in range(STEPS):
+        x, y = (tensor.double() for tensor in batch(step))
+        layer.zero_grad()
+        (layer(x) - scale * (y + 3)).square().mean().backward()
+        twin.step(arrays(weight.grad for weight in layer.parameters()))
+        optimizer.step()
+        # A recorded step cuts the momentum under what is left of Adam's bias correction.
+        np.testing.assert_allclose(flat(layer), rules.joined(twin.weights), atol=1e-5 * scale)
+        sizes.append(twin.size)
+    assert max(sizes) == twin.most
 
 
 SCHEDULES = {

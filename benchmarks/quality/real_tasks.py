@@ -64,6 +64,37 @@ def label_pictures(name, lora=False):
     return Task(model, *splits, collate=collate)
 
 
+def _probe(features, splits):
+    """One linear layer on a frozen network's features, which are worked out once."""
+
+    def encoded(columns, count):
+        *inputs, labels = (column[:count] for column in columns)
+        batches = zip(*(column.split(128) for column in inputs), strict=True)
+        return torch.cat([features(*batch) for batch in batches]), labels
+
+    with torch.no_grad():
+        train, held_out = map(encoded, splits, (4_000, 1_000), strict=True)
+    layer = partial(nn.Linear, train[0].shape[1], int(splits[0][-1].max()) + 1)
+    return Task(layer, train, held_out)
+
+
+@cache
+def probe_pictures(name):
+    body = pretrained.load("AutoModel", name)
+
+    def features(pixels):
+        return body(F.interpolate(pixels, SIDE, mode="bilinear")).pooler_output.flatten(1)
+
+    return _probe(features, data.cifar(shrink=1, held_out=2_000))
+
+
+@cache
+def probe_texts(name, pairs):
+    body = pretrained.load("AutoModel", name)
+    splits = _labelled_texts(name, pairs, 2_000)
+    return _probe(lambda tokens, mask: body(tokens, mask).last_hidden_state[:, 0], splits)
+
+
 def continue_texts(name, kind, examples=None, lora=False):
     train, held_out = data.windows(data.tokenised(name, data.text(kind)[:500_000]), 33, 200)
     return tasks.next_token(partial(load, "CausalLM", name, lora), train[:examples], held_out)

@@ -32,17 +32,17 @@ def by_loss(model, loss, train, held_out):
     return Task(model, train, held_out, batch_loss=loss, metrics=metrics)
 
 
-def diabetes():
+def diabetes(hidden=(32, 32)):
     """Ten measurements to a score from 25 to 346 (Efron, Hastie, Johnstone and Tibshirani)."""
     x, y = (torch.tensor(a).float() for a in load_diabetes(return_X_y=True))
     splits = data.split_rows(torch.column_stack([x / x.std(0), y]), 142)
-    return regress(partial(networks.mlp, 10, 32, 32, 1), *(rows.split(10, 1) for rows in splits))
+    return regress(partial(networks.mlp, 10, *hidden, 1), *(rows.split(10, 1) for rows in splits))
 
 
-def inpaint():
+def inpaint(hidden=(128, 128)):
     """The lower half of a picture, as raw values from 0 to 255, from its upper half."""
     halves = (pixels.flatten(1).chunk(2, 1) for pixels, _ in data.fashion())
-    return regress(partial(networks.mlp, 98, 128, 128, 98), *((x, 255 * y) for x, y in halves))
+    return regress(partial(networks.mlp, 98, *hidden, 98), *((x, 255 * y) for x, y in halves))
 
 
 def colour():

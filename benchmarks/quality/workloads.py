@@ -220,6 +220,7 @@ AWKWARD_DEVELOP = {
         1_000,
         64,
     ),
+    "linear-diabetes": Workload(lambda: tasks.diabetes(hidden=()), 300, 32),
     "gan": Workload(lambda: awkward.gan(awkward.mlp_gan), 3_000, 64),
     "deep-gan": Workload(lambda: awkward.gan(awkward.deep_mlp_gan), 3_000, 64),
     "deep-gan-of-100000": Workload(
@@ -247,6 +248,13 @@ AWKWARD_REPORT = {
     "conv-gan": Workload(lambda: awkward.gan(awkward.conv_gan), 2_000, 32),
     "plain-conv-gan": Workload(lambda: awkward.gan(awkward.plain_conv_gan), 2_000, 32),
     "wide-gan": Workload(lambda: awkward.gan(awkward.wide_mlp_gan), 2_000, 64),
+}
+
+LONE_LAYERS = {
+    "probe-dino": Workload(lambda: real.probe_pictures(real.DINO), 300, 64, 0.01),
+    "probe-resnet50": Workload(lambda: real.probe_pictures(real.RESNET), 1_000, 32, 0.01),
+    "probe-mpnet": Workload(lambda: real.probe_texts(real.MPNET, data.glosses), 300, 64, 0.01),
+    "linear-inpainting": Workload(lambda: tasks.inpaint(hidden=()), 1_000, 64),
 }
 
 
@@ -318,6 +326,7 @@ SETS = {
     "lengths": LENGTHS,
     "real": REAL_REPORT,
     "awkward": AWKWARD_REPORT,
+    "lone-layers": LONE_LAYERS,
     "small": SMALL_REPORT,
     "real-develop": REAL_DEVELOP,
     "awkward-develop": AWKWARD_DEVELOP,

@@ -33,6 +33,10 @@ class Drift:
         muon = 3 * sum(isinstance(direction, Muon) for direction in directions) >= len(matrices)
         if muon and trained:
             self.reach = max(self.reach, 1.5 / np.sqrt(sum(min(w.shape) for w in matrices)))
+        self.least = self.most = self.size
+        self.lone = len(weights) == 2
+        if self.lone:
+            self.reach, self.most = np.inf, 4 * self.size
         self.x = min(self.reach, 0.05) * (0.25 if trained else 1)
         self.muon = muon and not trained
         self.slack = 0.2 if self.muon else 0.45
@@ -74,6 +78,8 @@ class Drift:
         f, length = self.schedule()
         age, warm_up = min(self.t, 2000), 2.5 * np.sqrt(min(length, 2000))
         rms = np.sqrt(np.mean(np.concatenate([g.ravel() for g in grads]) ** 2))
+        if self.lone and self.t == 1:
+            self.most = max(self.most, rms / 10)
         live = np.mean([np.mean(self.sample([g]) != 0) for g in grads])
         if self.sgd:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
@@ -87,13 +93,13 @@ class Drift:
         x = self.x
         if not (self.muon or self.sgd or self.trained) and self.t <= 71:
             x = np.interp(self.left, [0.05, 0.15], [x, min(x, 0.1)])
-        self.rate = f * min(self.warmed, self.peak) * x * self.size
+        self.rate, size = f * min(self.warmed, self.peak) * x * self.size, self.size
         if self.t % min(17, 1 + self.t // 25) == 0:
             gain = (8 if self.trained and self.validated else 2) / (age + warm_up) * f * self.peak
             self.adapt(self.sample(self.weights), self.sample(grads), live, age, gain)
         self.path += self.rate
         if self.sgd:
-            rms += self.decay * self.size
+            rms += self.decay * size
             self.usual += f * 3 / (age + 2) * (rms - self.usual)
             self.recent = 0.9 * self.recent + 0.1 * rms
             self.rate *= 0.1 / max(self.usual, self.recent)
@@ -113,13 +119,17 @@ class Drift:
             a, moved = 3 * k / (age + 3 * k), w - self.w
             self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
             self.jitter += a * ((g - self.g) @ moved / (1 - self.beta**k) - self.jitter)
-            self.left += a * (-g @ moved / np.abs([g @ moved, self.g @ moved]).max() - self.left)
+            left = -g @ moved / np.abs([g @ moved, self.g @ moved]).max()
+            self.left += a * (left - self.left)
             chase = np.clip(self.chase + (1.5 * self.chase_now() - 0.5) * k / self.t, 0, 1)
             self.chase = chase if min(self.warmed, self.peak) >= 1 else 0
             self.anchor = self.anchor + a * (w - self.anchor)
             shares = self.sample(map(np.full_like, self.weights, self.shares, strict=True))
             speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
             self.coherence += a * (speed / self.noise(k) - self.coherence)
+            if self.lone and (self.warmed < 1 or self.left > 0.4):
+                size = self.size * np.exp(max(0, left) * min(1, speed / self.noise(k)) - 0.4)
+                self.size = np.clip(size, self.least, self.most)
             jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
             signal = self.agreement / jitter
             self.alive += a * (live - self.alive)

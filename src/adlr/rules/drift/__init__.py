@@ -12,7 +12,7 @@ from torch import Tensor
 
 from adlr.directions import Direction
 from adlr.rules import Measurement, Run
-from adlr.rules.drift import chase, steering, survey
+from adlr.rules.drift import chase, search, steering, survey
 from adlr.rules.drift.sample import SAMPLE, SHAPE, Sample, new_past
 from adlr.rules.drift.state import DriftState, begin, catch_up, pull
 from adlr.schedule import Clock
@@ -89,9 +89,13 @@ class Drift:
             part: survey.extent([f for f in everyone if parts[f] == part], part, shapes)
             for part in {*parts.values()}
         }
-        for part in {part for facts, part in parts.items() if facts.part is None}:
+        gained = {part for facts, part in parts.items() if facts.part is None}
+        # A layer that was alone begins afresh, since its jitter now reaches other weights.
+        for part in gained | {part for part in extents if states[part].least_size}:
             careful = any(e.repeated for e in extents.values()) if part == survey.FRESH else gentle
             begun = begin(part, extents[part], careful, part == body, adapting)
+            if extents.keys() == {survey.FRESH} and (outputs := survey.lone_outputs(everyone)):
+                begun = search.begin(begun, outputs)
             states[part] = begun._replace(peak_factor=states[part].peak_factor)
             if old:
                 states[part] = states[part]._replace(rate=old, handed_over=old, warmed=1.0)

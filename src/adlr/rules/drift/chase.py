@@ -11,13 +11,8 @@ from adlr.tensors.scalars import Flag, Scalar, clamp, lerp, maximum, minimum, ra
 NO_BIAS = 1e-5  # what is left of Adam's bias correction, which takes its momentum to be constant
 
 
-def observe(
-    state: DriftState, slope_left: Scalar, steps: Scalar, weight: Scalar, run: Run
-) -> DriftState:
+def observe(state: DriftState, steps: Scalar, run: Run) -> DriftState:
     """A chase builds up, and fades slowly: a rate that is too high hides one that goes on."""
-    if run.step_size is None or not run.step_size_is_known:  # it takes Adam's or Muon's momentum
-        return state
-    state = state._replace(slope_left=lerp(state.slope_left, slope_left, weight))
     change = lerp(-tuned.FADE, 1.0, _chase_now(state, run)) * ratio(steps, state.age)
     return state._replace(chase=where(state.warmed < 1, 0.0, clamp(0.0, state.chase + change, 1.0)))
 
@@ -38,14 +33,16 @@ def restrained(state: DriftState, relative_rate: Scalar, run: Run) -> Scalar:
     """Until Adam's momentum can be cut, only a low rate keeps a chase from spiralling."""
     low = minimum(relative_rate, maximum(tuned.FLOOR**2 * tuned.TOP, state.inherited))
     exempt = _can_cut(state, run) | (state.orthogonal > 0)
-    return where(exempt, relative_rate, lerp(relative_rate, low, _strength(state)))
+    return where(exempt, relative_rate, lerp(relative_rate, low, _strength(state, run)))
 
 
 def _chase_now(state: DriftState, run: Run) -> Scalar:
-    return where(_can_cut(state, run), _strength(state), 0.0)
+    return where(_can_cut(state, run), _strength(state, run), 0.0)
 
 
-def _strength(state: DriftState) -> Scalar:
+def _strength(state: DriftState, run: Run) -> Scalar:
+    if run.step_size is None or not run.step_size_is_known:  # it takes Adam's or Muon's momentum
+        return 0.0
     low, high = tuned.CHASE
     return state.fresh * state.damped * clamp(0.0, (state.slope_left - low) / (high - low), 1.0)
 

@@ -1,7 +1,7 @@
 """The rate of one part of the weights: a ceiling keeps it safe, and the signal tunes it below."""
 
 from adlr.rules import Run
-from adlr.rules.drift import chase, tuned
+from adlr.rules.drift import chase, search, tuned
 from adlr.rules.drift.state import DriftState, catch_up, decay_of, pull, warm_up_steps
 from adlr.rules.drift.step_size import UNKNOWN_STEP_SIZE, allowance, gauge
 from adlr.tensors.scalars import (
@@ -24,17 +24,18 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     step_size, handed_over = state.step_size, state.handed_over
     size, usual, recent = state.size, state.usual_gradient, state.recent_gradient
     unit, decay = size, decay_of(state, run)
+    gradient = sqrt(ratio(squared_gradient, state.weights))
     if run.step_size is None:
         # `recent` bounds the momentum, so that a spike cannot carry the weights off, and `usual`
         # keeps a vanishing gradient from raising the rate at once, or undoing the annealing.
-        now = sqrt(ratio(squared_gradient, state.weights)) + run.l2 * size
+        now = gradient + run.l2 * size
         weight = decay * tuned.TRAIL / (minimum(age, tuned.HORIZON) + tuned.TRAIL - 1)
         usual = lerp(usual, now, weight)
         usual = where(state.handed_over > 0, now, usual)
         recent = lerp(recent, now, 1 - run.momentum)
         unit = (1 - run.momentum) * ratio(size, maximum(usual, recent))
     elif not run.step_size_is_known:
-        guess = UNKNOWN_STEP_SIZE * maximum(1.0, sqrt(ratio(squared_gradient, state.weights)))
+        guess = UNKNOWN_STEP_SIZE * maximum(1.0, gradient)
         step_size = where(step_size > 0, step_size, guess)
         unit, handed_over = allowance(state, run) * size / step_size, 0.0
     inherited = ratio(handed_over, unit * warmed)
@@ -50,6 +51,7 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     paced = state._replace(
         rate=rate,
         step_size=step_size,
+        most_size=search.most_size(state, gradient),
         ceiling=maximum(relative, ceiling) * unit,
         relative_rate=relative,
         relative_ceiling=ceiling,
@@ -82,10 +84,12 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     jitter = where(first, 0.0, lerp(state.jitter, bend / spent, weight))
     signal = where(jitter > 0, ratio(agreement, jitter), where(agreement < 0, -1.0, 1.0))
     slope_left = ratio(-uphill, maximum(magnitude(uphill), magnitude(bend - uphill)))
-    state = chase.observe(state, where(first, 0.0, slope_left), steps, weight, run)
+    usually_left = where(first, 0.0, lerp(state.slope_left, slope_left, weight))
+    state = chase.observe(state._replace(slope_left=usually_left), steps, run)
 
     distance, speed_of_noise = sqrt(ratio(moved, gauged)), _speed_of_noise(steps, run)
     speed = where(first, 1.0, minimum(1.0, ratio(distance, state.path)))
+    size = search.next_size(state, slope_left, speed / speed_of_noise, run)
     if not run.step_size_is_known:
         seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (gauged > 0)
         state = gauge(state, distance / speed_of_noise, steps, weight, seen, run)
@@ -107,7 +111,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
         target=target,
         relative_rate=maximum(state.relative_rate * exp(steps * gain * error), floor),
         relative_floor=floor,
-        size=maximum(state.size, travelled),
+        size=maximum(size, travelled),
         measured_at=state.age,
         path=0.0,
         agreement=agreement,

@@ -175,6 +175,12 @@ def body(everyone: list[Facts], parts: dict[Facts, int], frozen: list[Shape]) ->
     return None if largest == FRESH and 0 < matrices**2 < len(frozen) else largest
 
 
+def lone_outputs(everyone: list[Facts]) -> int:
+    """The outputs of a layer whose weight and bias are all that trains, or else 0."""
+    weight, *others = sorted((facts.shape for facts in everyone), key=len, reverse=True)
+    return weight[0] if len(weight) > 1 and others == [weight[:1]] else 0
+
+
 def _is_table(facts: Facts) -> bool:
     """`nn.Embedding` starts as a standard normal, far larger than layers, and rows move rarely."""
     rows, columns, *others = facts.shape

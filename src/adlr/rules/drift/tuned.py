@@ -1,4 +1,4 @@
-"""The 20 numbers that are tuned. A relative rate is a step over the size of the weights."""
+"""The 23 numbers that are tuned. A relative rate is a step over the size of the weights."""
 
 from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED
 
@@ -24,3 +24,7 @@ MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers ar
 MUON_TOP = 0.8  # narrow networks gain nothing above it
 MUON_SLACK = 0.2  # its steps jitter less than Adam's at the best rate
 MUON_TRAINED_REACH = 1.5  # for a span that counts ranks: above it, narrow models memorise
+# The search for a lone layer's size. Above either bound, GANs with such a player spiral.
+LONE_SLOPE = 0.4  # the share of the slope that its steps should leave: with less, it memorises
+LONE_GROWTH = 4.0  # the most size, over the first
+LONE_GRADIENT = 0.1  # or over the first gradient, if that allows more
