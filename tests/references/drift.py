@@ -79,7 +79,7 @@ class Drift:
         age, warm_up = min(self.t, 2000), 2.5 * np.sqrt(min(length, 2000))
         rms = np.sqrt(np.mean(np.concatenate([g.ravel() for g in grads]) ** 2))
         if self.lone and self.t == 1:
-            self.most = max(self.most, rms / 10)
+            self.most = max(self.most, rms * len(self.weights[0]) / 10)
         live = np.mean([np.mean(self.sample([g]) != 0) for g in grads])
         if self.sgd:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]

@@ -91,7 +91,7 @@ class Drift:
         }
         gained = {part for facts, part in parts.items() if facts.part is None}
         # A layer that was alone begins afresh, since its jitter now reaches other weights.
-        for part in gained | {part for part in extents if states[part].least_size}:
+        for part in gained | {part for part in extents if states[part].outputs}:
             careful = any(e.repeated for e in extents.values()) if part == survey.FRESH else gentle
             begun = begin(part, extents[part], careful, part == body, adapting)
             if extents.keys() == {survey.FRESH} and (outputs := survey.lone_outputs(everyone)):

@@ -15,6 +15,7 @@ UNBOUNDED = 1e9
 def begin(state: DriftState, outputs: int) -> DriftState:
     """Width sets no ceiling, since that guards hidden layers. One output may be a GAN's critic."""
     return state._replace(
+        outputs=float(outputs),
         least_size=state.size,
         most_size=state.size * (tuned.LONE_GROWTH if outputs > 1 else 1.0),
         reach=UNBOUNDED,
@@ -23,12 +24,12 @@ def begin(state: DriftState, outputs: int) -> DriftState:
 
 
 def most_size(state: DriftState, gradient: Scalar) -> Scalar:
-    """Under a squared error, the first gradient is about as large as the way to go.
+    """Under a mean squared error, the way to go is about the first gradient times the outputs.
 
     The search needs a bound, since the players of a GAN leave the slope as it was at any rate.
     """
-    first = (state.age == 0) & (state.least_size > 0)
-    return where(first, maximum(state.most_size, tuned.LONE_GRADIENT * gradient), state.most_size)
+    distance = where(state.age == 0, gradient * state.outputs, 0.0)
+    return maximum(state.most_size, tuned.LONE_DISTANCE * distance)
 
 
 def next_size(state: DriftState, slope_left: Scalar, speed: Scalar, run: Run) -> Scalar:
@@ -41,5 +42,5 @@ def next_size(state: DriftState, slope_left: Scalar, speed: Scalar, run: Run) ->
     if run.weight_decay:  # which must not erase the weights
         size = minimum(size, 1 / (run.weight_decay * warm_up_steps(run) * tuned.TOP))
     unfinished = (state.warmed < 1) | (state.slope_left > tuned.LONE_SLOPE)
-    searching = (state.least_size > 0) & (state.measured_at > 0) & unfinished
+    searching = (state.outputs > 0) & (state.measured_at > 0) & unfinished
     return where(searching, maximum(size, state.least_size), state.size)

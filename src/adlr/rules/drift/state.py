@@ -21,8 +21,9 @@ class DriftState(NamedTuple):
     # From the survey.
     weights: Scalar = 0.0
     size: Scalar = 0.0
-    least_size: Scalar = 0.0  # for the search of a lone layer, or else 0
-    most_size: Scalar = 0.0  # likewise
+    outputs: Scalar = 0.0  # of a lone layer, or else 0
+    least_size: Scalar = 0.0  # the bounds of its search
+    most_size: Scalar = 0.0
     reach: Scalar = 0.0  # the relative ceiling that width and depth allow
     sgd_reach: Scalar = 0.0  # a further bound for SGD
     slack: Scalar = 0.0

@@ -27,4 +27,4 @@ MUON_TRAINED_REACH = 1.5  # for a span that counts ranks: above it, narrow model
 # The search for a lone layer's size. Above either bound, GANs with such a player spiral.
 LONE_SLOPE = 0.4  # the share of the slope that its steps should leave: with less, it memorises
 LONE_GROWTH = 4.0  # the most size, over the first
-LONE_GRADIENT = 0.1  # or over the first gradient, if that allows more
+LONE_DISTANCE = 0.1  # or over the way to go, as the first gradient shows it
