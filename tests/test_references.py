@@ -109,23 +109,23 @@ def test_drift_on_a_sample(drift_class_kind, sampled):
     )
 
 
-@pytest.mark.parametrize("kind", ["sgd", "adamw"])
-@pytest.mark.parametrize("scale", [1, 300])
-def test_drift_on_a_lone_layer(kind, scale, arithmetic):
-    torch.manual_seed(0)
-    layer = torch.nn.Linear(6, 3, dtype=torch.float64)
-    twin, sizes = drift_twin(kind, layer, 0.0, STEPS), []
-    optimizer = KINDS[kind](layer.parameters(), total_steps=STEPS)
+@pytest.mark.parametrize(("kind", "how"), [("sgd", "at once"), ("adamw", "recorded")])
+@pytest.mark.parametrize(("lone", "scale"), [(True, 1), (True, 300), (False, 300)])
+def test_drift_when_the_size_grows(kind, how, lone, scale, compute):
+    compute(how)
+    model = network(dtype=torch.float64)[: 1 if lone else None]
+    twin, sizes = drift_twin(kind, model, 0.0, STEPS), []
+    optimizer = KINDS[kind](model.parameters(), total_steps=STEPS)
     for step in range(STEPS):
         x, y = (tensor.double() for tensor in batch(step))
-        layer.zero_grad()
-        (layer(x) - scale * (y + 3)).square().mean().backward()
-        twin.step(arrays(weight.grad for weight in layer.parameters()))
+        model.zero_grad()
+        (model(x) - scale * (y + 3)).square().mean().backward()
+        twin.step(arrays(weight.grad for weight in model.parameters()))
         optimizer.step()
         # A recorded step cuts the momentum under what is left of Adam's bias correction.
-        np.testing.assert_allclose(flat(layer), rules.joined(twin.weights), atol=1e-5 * scale)
+        np.testing.assert_allclose(flat(model), rules.joined(twin.weights), atol=1e-5 * scale)
         sizes.append(twin.size)
-    assert max(sizes) == twin.most
+    assert max(sizes) > 2 * twin.least
 
 
 SCHEDULES = {

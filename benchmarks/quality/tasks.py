@@ -32,10 +32,10 @@ def by_loss(model, loss, train, held_out):
     return Task(model, train, held_out, batch_loss=loss, metrics=metrics)
 
 
-def diabetes(hidden=(32, 32)):
+def diabetes(hidden=(32, 32), unit=1):
     """Ten measurements to a score from 25 to 346 (Efron, Hastie, Johnstone and Tibshirani)."""
     x, y = (torch.tensor(a).float() for a in load_diabetes(return_X_y=True))
-    splits = data.split_rows(torch.column_stack([x / x.std(0), y]), 142)
+    splits = data.split_rows(torch.column_stack([x / x.std(0), y / unit]), 142)
     return regress(partial(networks.mlp, 10, *hidden, 1), *(rows.split(10, 1) for rows in splits))
 
 

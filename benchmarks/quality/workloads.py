@@ -250,11 +250,12 @@ AWKWARD_REPORT = {
     "wide-gan": Workload(lambda: awkward.gan(awkward.wide_mlp_gan), 2_000, 64),
 }
 
-LONE_LAYERS = {
+FAR = {
     "probe-dino": Workload(lambda: real.probe_pictures(real.DINO), 300, 64, 0.01),
     "probe-resnet50": Workload(lambda: real.probe_pictures(real.RESNET), 1_000, 32, 0.01),
     "probe-mpnet": Workload(lambda: real.probe_texts(real.MPNET, data.glosses), 300, 64, 0.01),
     "linear-inpainting": Workload(lambda: tasks.inpaint(hidden=()), 1_000, 64),
+    "diabetes-times-1000": Workload(lambda: tasks.diabetes(unit=1e-3), 1_000, 16),
 }
 
 
@@ -326,7 +327,7 @@ SETS = {
     "lengths": LENGTHS,
     "real": REAL_REPORT,
     "awkward": AWKWARD_REPORT,
-    "lone-layers": LONE_LAYERS,
+    "far": FAR,
     "small": SMALL_REPORT,
     "real-develop": REAL_DEVELOP,
     "awkward-develop": AWKWARD_DEVELOP,

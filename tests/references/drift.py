@@ -33,7 +33,7 @@ class Drift:
         muon = 3 * sum(isinstance(direction, Muon) for direction in directions) >= len(matrices)
         if muon and trained:
             self.reach = max(self.reach, 1.5 / np.sqrt(sum(min(w.shape) for w in matrices)))
-        self.least = self.most = self.size
+        self.least, self.most = self.size, 0
         self.lone = len(weights) == 2
         if self.lone:
             self.reach, self.most = np.inf, 4 * self.size
@@ -78,8 +78,8 @@ class Drift:
         f, length = self.schedule()
         age, warm_up = min(self.t, 2000), 2.5 * np.sqrt(min(length, 2000))
         rms = np.sqrt(np.mean(np.concatenate([g.ravel() for g in grads]) ** 2))
-        if self.lone and self.t == 1:
-            self.most = max(self.most, rms * len(self.weights[0]) / 10)
+        if self.t == 1 and not self.trained:
+            self.most = max(self.most, rms * (len(grads[0]) if self.lone else 1) / 10)
         live = np.mean([np.mean(self.sample([g]) != 0) for g in grads])
         if self.sgd:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
@@ -123,6 +123,7 @@ class Drift:
             self.left += a * (left - self.left)
             chase = np.clip(self.chase + (1.5 * self.chase_now() - 0.5) * k / self.t, 0, 1)
             self.chase = chase if min(self.warmed, self.peak) >= 1 else 0
+            travelled = np.linalg.norm(self.anchor - w)
             self.anchor = self.anchor + a * (w - self.anchor)
             shares = self.sample(map(np.full_like, self.weights, self.shares, strict=True))
             speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
@@ -130,6 +131,8 @@ class Drift:
             if self.lone and (self.warmed < 1 or self.left > 0.4):
                 size = self.size * np.exp(max(0, left) * min(1, speed / self.noise(k)) - 0.4)
                 self.size = np.clip(size, self.least, self.most)
+            if self.agreement > max(0, 10 * self.jitter):
+                self.size = max(self.size, min(self.most, travelled / np.linalg.norm(shares)))
             jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
             signal = self.agreement / jitter
             self.alive += a * (live - self.alive)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from adlr.directions import Direction
 from adlr.rules import Measurement, Run
-from adlr.rules.drift import chase, search, steering, survey
+from adlr.rules.drift import chase, size, steering, survey
 from adlr.rules.drift.sample import SAMPLE, SHAPE, Sample, new_past
 from adlr.rules.drift.state import DriftState, begin, catch_up, pull
 from adlr.schedule import Clock
@@ -95,7 +95,7 @@ class Drift:
             careful = any(e.repeated for e in extents.values()) if part == survey.FRESH else gentle
             begun = begin(part, extents[part], careful, part == body, adapting)
             if extents.keys() == {survey.FRESH} and (outputs := survey.lone_outputs(everyone)):
-                begun = search.begin(begun, outputs)
+                begun = size.begin_alone(begun, outputs)
             states[part] = begun._replace(peak_factor=states[part].peak_factor)
             if old:
                 states[part] = states[part]._replace(rate=old, handed_over=old, warmed=1.0)

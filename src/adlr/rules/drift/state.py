@@ -22,8 +22,8 @@ class DriftState(NamedTuple):
     weights: Scalar = 0.0
     size: Scalar = 0.0
     outputs: Scalar = 0.0  # of a lone layer, or else 0
-    least_size: Scalar = 0.0  # the bounds of its search
-    most_size: Scalar = 0.0
+    least_size: Scalar = 0.0  # where its search began
+    most_size: Scalar = 0.0  # to which fresh weights may grow, unless they are blank
     reach: Scalar = 0.0  # the relative ceiling that width and depth allow
     sgd_reach: Scalar = 0.0  # a further bound for SGD
     slack: Scalar = 0.0

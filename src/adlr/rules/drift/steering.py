@@ -1,7 +1,8 @@
 """The rate of one part of the weights: a ceiling keeps it safe, and the signal tunes it below."""
 
 from adlr.rules import Run
-from adlr.rules.drift import chase, search, tuned
+from adlr.rules.drift import chase, tuned
+from adlr.rules.drift.size import most_size, searched_size, travelled_size
 from adlr.rules.drift.state import DriftState, catch_up, decay_of, pull, warm_up_steps
 from adlr.rules.drift.step_size import UNKNOWN_STEP_SIZE, allowance, gauge
 from adlr.tensors.scalars import (
@@ -51,7 +52,7 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     paced = state._replace(
         rate=rate,
         step_size=step_size,
-        most_size=search.most_size(state, gradient),
+        most_size=most_size(state, gradient, run),
         ceiling=maximum(relative, ceiling) * unit,
         relative_rate=relative,
         relative_ceiling=ceiling,
@@ -89,7 +90,6 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
 
     distance, speed_of_noise = sqrt(ratio(moved, gauged)), _speed_of_noise(steps, run)
     speed = where(first, 1.0, minimum(1.0, ratio(distance, state.path)))
-    size = search.next_size(state, slope_left, speed / speed_of_noise, run)
     if not run.step_size_is_known:
         seen = (state.measured_at > 0) & (state.was_held == 0) & (state.path > 0) & (gauged > 0)
         state = gauge(state, distance / speed_of_noise, steps, weight, seen, run)
@@ -104,14 +104,17 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     target = state.fresh * tuned.DYING * ratio(most_alive - alive, most_alive) - state.slack
     error = where(first, 0.0, clamp(-1.0, signal - target, 1.0))
     floor = maximum(state.relative_floor, tuned.FLOOR * state.relative_rate)
-    # Weights that began at nothing show their size only by how far they travel.
-    travelled = where((state.blank > 0) & (agreement > 0), sqrt(ratio(away, count)), 0.0)
+    travelled = where(agreement > 0, sqrt(ratio(away, count)), 0.0)
+    size = maximum(
+        searched_size(state, slope_left, speed / speed_of_noise, run),
+        travelled_size(state, travelled, straight=agreement > tuned.STRAIGHT * jitter),
+    )
     return state._replace(
         signal=signal,
         target=target,
         relative_rate=maximum(state.relative_rate * exp(steps * gain * error), floor),
         relative_floor=floor,
-        size=maximum(size, travelled),
+        size=size,
         measured_at=state.age,
         path=0.0,
         agreement=agreement,

@@ -1,4 +1,4 @@
-"""The 23 numbers that are tuned. A relative rate is a step over the size of the weights."""
+"""The 24 numbers that are tuned. A relative rate is a step over the size of the weights."""
 
 from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED
 
@@ -24,7 +24,8 @@ MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers ar
 MUON_TOP = 0.8  # narrow networks gain nothing above it
 MUON_SLACK = 0.2  # its steps jitter less than Adam's at the best rate
 MUON_TRAINED_REACH = 1.5  # for a span that counts ranks: above it, narrow models memorise
-# The search for a lone layer's size. Above either bound, GANs with such a player spiral.
+# The growth of the size. Above DISTANCE or LONE_GROWTH, GANs with a linear player spiral.
+DISTANCE = 0.1  # the most size, over the way to go that the first gradient shows
+STRAIGHT = 10.0  # a signal above which the weights travel with next to no jitter
+LONE_GROWTH = 4.0  # a lone layer may grow by so much, whatever its gradient
 LONE_SLOPE = 0.4  # the share of the slope that its steps should leave: with less, it memorises
-LONE_GROWTH = 4.0  # the most size, over the first
-LONE_DISTANCE = 0.1  # or over the way to go, as the first gradient shows it

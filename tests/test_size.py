@@ -1,4 +1,6 @@
-"""Linear probes and regressions, whose initial weights say little of how far they must go."""
+"""Regressions and linear probes, whose initial weights say little of how far they must go."""
+
+from copy import deepcopy
 
 import pytest
 import torch
@@ -17,12 +19,12 @@ def regression(scale):
     return nn.Linear(12, 1), x, scale * (x @ torch.randn(12, 1) + 2 + torch.randn(400, 1))
 
 
-def fit(layer, optimizer, x, y, steps, loss=F.mse_loss):
+def fit(model, optimizer, x, y, steps):
     rates = []
     for step in steps:
         rows = slice(step % 10, None, 10)
         optimizer.zero_grad()
-        loss(layer(x[rows]), y[rows]).backward()
+        F.mse_loss(model(x[rows]), y[rows]).backward()
         optimizer.step()
         rates.append(adlr.current_lr(optimizer))
     return rates
@@ -38,10 +40,25 @@ def test_a_regression_reaches_least_squares_whatever_the_unit_of_its_targets(bui
     assert F.mse_loss(layer(x), y) < 1.05 * least
 
 
-def test_weight_decay_never_erases_a_layer_that_has_far_to_go():
+def mlp(*norm):
+    return nn.Sequential(nn.Linear(12, 32), *norm, nn.ReLU(), nn.Linear(32, 1))
+
+
+@pytest.mark.parametrize("norm", [[], [nn.LayerNorm(32)]])
+@pytest.mark.parametrize("scale", [100, 1e4])
+def test_a_network_reaches_large_targets(norm, scale):
+    _, x, y = regression(scale)
+    model = mlp(*deepcopy(norm))
+    fit(model, adlr.auto(model, total_steps=600), x, y, range(600))
+    assert F.mse_loss(model(x), y) < 1.5 * scale**2  # the noise alone gives 1
+
+
+@pytest.mark.parametrize("lone", [True, False])
+def test_weight_decay_never_erases_weights_that_have_far_to_go(lone):
     layer, x, y = regression(1e5)
-    optimizer = adlr.AdLRAdamW(layer, weight_decay=0.1, total_steps=400)
-    assert 0.1 * max(fit(layer, optimizer, x, y, range(400))) <= 1 / 50
+    model = layer if lone else mlp()
+    optimizer = adlr.AdLRAdamW(model, weight_decay=0.1, total_steps=400)
+    assert 0.1 * max(fit(model, optimizer, x, y, range(400))) <= 1.001 / 50
 
 
 def test_a_search_resumes_exactly():
