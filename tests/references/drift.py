@@ -131,7 +131,7 @@ class Drift:
             if self.lone and (self.warmed < 1 or self.left > 0.4):
                 size = self.size * np.exp(max(0, left) * min(1, speed / self.noise(k)) - 0.4)
                 self.size = np.clip(size, self.least, self.most)
-            if self.agreement > max(0, 10 * self.jitter):
+            if self.agreement > 30 * abs(self.jitter):
                 self.size = max(self.size, min(self.most, travelled / np.linalg.norm(shares)))
             jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
             signal = self.agreement / jitter

@@ -107,7 +107,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     travelled = where(agreement > 0, sqrt(ratio(away, count)), 0.0)
     size = maximum(
         searched_size(state, slope_left, speed / speed_of_noise, run),
-        travelled_size(state, travelled, straight=agreement > tuned.STRAIGHT * jitter),
+        travelled_size(state, travelled, straight=agreement > tuned.STRAIGHT * magnitude(jitter)),
     )
     return state._replace(
         signal=signal,

@@ -26,6 +26,6 @@ MUON_SLACK = 0.2  # its steps jitter less than Adam's at the best rate
 MUON_TRAINED_REACH = 1.5  # for a span that counts ranks: above it, narrow models memorise
 # The growth of the size. Above DISTANCE or LONE_GROWTH, GANs with a linear player spiral.
 DISTANCE = 0.1  # the most size, over the way to go that the first gradient shows
-STRAIGHT = 10.0  # a signal above which the weights travel with next to no jitter
+STRAIGHT = 30.0  # a signal that shows travel with next to no jitter, which PPO seldom has
 LONE_GROWTH = 4.0  # a lone layer may grow by so much, whatever its gradient
 LONE_SLOPE = 0.4  # the share of the slope that its steps should leave: with less, it memorises
