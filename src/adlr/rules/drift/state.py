@@ -23,7 +23,6 @@ class DriftState(NamedTuple):
     size: Scalar = 0.0
     outputs: Scalar = 0.0  # of a lone layer, or else 0
     least_size: Scalar = 0.0  # where its search began
-    most_size: Scalar = 0.0  # to which fresh weights may grow, unless they are blank
     reach: Scalar = 0.0  # the relative ceiling that width and depth allow
     sgd_reach: Scalar = 0.0  # a further bound for SGD
     slack: Scalar = 0.0
@@ -36,6 +35,7 @@ class DriftState(NamedTuple):
     inherited: Scalar = 0.0  # which then stays allowed
     # Since the part last gained weights.
     age: Scalar = 0.0
+    first_squared_gradient: Scalar = 0.0
     measured_at: Scalar = 0.0  # the age at the last measurement,
     path: Scalar = 0.0  # the sum of the steps allowed since, but for the last one,
     last_step: Scalar = 0.0  # which no measurement has seen

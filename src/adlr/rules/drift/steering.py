@@ -2,7 +2,7 @@
 
 from adlr.rules import Run
 from adlr.rules.drift import chase, tuned
-from adlr.rules.drift.size import most_size, searched_size, travelled_size
+from adlr.rules.drift.size import searched_size, travelled_size
 from adlr.rules.drift.state import DriftState, catch_up, decay_of, pull, warm_up_steps
 from adlr.rules.drift.step_size import UNKNOWN_STEP_SIZE, allowance, gauge
 from adlr.tensors.scalars import (
@@ -25,18 +25,17 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     step_size, handed_over = state.step_size, state.handed_over
     size, usual, recent = state.size, state.usual_gradient, state.recent_gradient
     unit, decay = size, decay_of(state, run)
-    gradient = sqrt(ratio(squared_gradient, state.weights))
     if run.step_size is None:
         # `recent` bounds the momentum, so that a spike cannot carry the weights off, and `usual`
         # keeps a vanishing gradient from raising the rate at once, or undoing the annealing.
-        now = gradient + run.l2 * size
+        now = sqrt(ratio(squared_gradient, state.weights)) + run.l2 * size
         weight = decay * tuned.TRAIL / (minimum(age, tuned.HORIZON) + tuned.TRAIL - 1)
         usual = lerp(usual, now, weight)
         usual = where(state.handed_over > 0, now, usual)
         recent = lerp(recent, now, 1 - run.momentum)
         unit = (1 - run.momentum) * ratio(size, maximum(usual, recent))
     elif not run.step_size_is_known:
-        guess = UNKNOWN_STEP_SIZE * maximum(1.0, gradient)
+        guess = UNKNOWN_STEP_SIZE * maximum(1.0, sqrt(ratio(squared_gradient, state.weights)))
         step_size = where(step_size > 0, step_size, guess)
         unit, handed_over = allowance(state, run) * size / step_size, 0.0
     inherited = ratio(handed_over, unit * warmed)
@@ -52,7 +51,9 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     paced = state._replace(
         rate=rate,
         step_size=step_size,
-        most_size=most_size(state, gradient, run),
+        first_squared_gradient=where(
+            state.age == 0, squared_gradient, state.first_squared_gradient
+        ),
         ceiling=maximum(relative, ceiling) * unit,
         relative_rate=relative,
         relative_ceiling=ceiling,
@@ -107,7 +108,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     travelled = where(agreement > 0, sqrt(ratio(away, count)), 0.0)
     size = maximum(
         searched_size(state, slope_left, speed / speed_of_noise, run),
-        travelled_size(state, travelled, straight=agreement > tuned.STRAIGHT * magnitude(jitter)),
+        travelled_size(state, travelled, agreement > tuned.STRAIGHT * magnitude(jitter), run),
     )
     return state._replace(
         signal=signal,
