@@ -110,8 +110,10 @@ def test_drift_on_a_sample(drift_class_kind, sampled):
 
 
 @pytest.mark.parametrize(("kind", "how"), [("sgd", "at once"), ("adamw", "recorded")])
-@pytest.mark.parametrize(("lone", "scale"), [(True, 1), (True, 300), (False, 300)])
-def test_drift_when_the_size_grows(kind, how, lone, scale, compute):
+@pytest.mark.parametrize(
+    ("lone", "scale", "power"), [(True, 1, 2), (True, 300, 2), (True, 300, 1), (False, 300, 2)]
+)
+def test_drift_when_the_size_grows(kind, how, lone, scale, power, compute):
     compute(how)
     model = network(dtype=torch.float64)[: 1 if lone else None]
     twin, sizes = drift_twin(kind, model, 0.0, STEPS), []
@@ -119,7 +121,7 @@ def test_drift_when_the_size_grows(kind, how, lone, scale, compute):
     for step in range(STEPS):
         x, y = (tensor.double() for tensor in batch(step))
         model.zero_grad()
-        (model(x) - scale * (y + 3)).square().mean().backward()
+        (model(x) - scale * (y + 3)).abs().pow(power).mean().backward()
         twin.step(arrays(weight.grad for weight in model.parameters()))
         optimizer.step()
         # A recorded step cuts the momentum under what is left of Adam's bias correction.

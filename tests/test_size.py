@@ -1,5 +1,6 @@
 """Regressions and linear probes, whose initial weights say little of how far they must go."""
 
+import math
 from copy import deepcopy
 
 import pytest
@@ -9,6 +10,7 @@ from harness import KINDS, flat, through_file, wrapping
 from torch import nn
 
 import adlr
+from adlr.rules.drift import survey
 
 SEARCHING = [adlr.AdLRAdamW, adlr.AdLR, wrapping(torch.optim.Adam)]
 
@@ -19,12 +21,13 @@ def regression(scale):
     return nn.Linear(12, 1), x, scale * (x @ torch.randn(12, 1) + 2 + torch.randn(400, 1))
 
 
-def fit(model, optimizer, x, y, steps):
+def fit(model, optimizer, x, y, steps, loss=F.mse_loss, clip=math.inf):
     rates = []
     for step in steps:
         rows = slice(step % 10, None, 10)
         optimizer.zero_grad()
-        F.mse_loss(model(x[rows]), y[rows]).backward()
+        loss(model(x[rows]), y[rows]).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
         rates.append(adlr.current_lr(optimizer))
     return rates
@@ -53,6 +56,88 @@ def test_a_network_reaches_large_targets(norm, scale):
     assert F.mse_loss(model(x), y) < 1.5 * scale**2  # the noise alone gives 1
 
 
+@pytest.mark.parametrize("hidden", [{"loss": F.l1_loss}, {"clip": 1.0}], ids=["l1", "clipped"])
+@pytest.mark.parametrize(
+    ("network", "build"),
+    [
+        (mlp, adlr.AdLRAdamW),
+        (lambda: nn.Linear(12, 1), wrapping(torch.optim.RMSprop)),
+        (lambda: nn.Sequential(nn.ConstantPad1d((0, 1), 1), nn.Linear(13, 1, False)), adlr.AdLR),
+    ],
+    ids=["mlp", "wrapped", "no bias"],
+)
+def test_large_targets_are_reached_though_the_gradient_does_not_show_them(network, build, hidden):
+    _, x, y = regression(1e4)
+    model = network()
+    fit(model, build(model.parameters(), total_steps=600), x, y, range(600), **hidden)
+    assert F.mse_loss(model(x), y) < 1.5 * 1e4**2
+
+
+def test_a_line_is_fitted_in_a_hundred_steps():
+    torch.manual_seed(1)
+    layer, x = nn.Linear(1, 1), torch.randn(200, 1)
+    fit(layer, adlr.auto(layer, total_steps=100), x, 3 * x + 2, range(100))
+    assert flat(layer).tolist() == pytest.approx([3, 2], abs=0.05)
+
+
+def growth(optimizer):
+    numbers = optimizer.state_dict()["param_groups"][0]["adlr"]["numbers"]["fresh"]
+    return numbers["size"] / numbers["least_size"]
+
+
+@pytest.mark.parametrize("actions", [1, 2, 12, 40])
+def test_a_value_network_with_far_to_go_does_not_lift_the_rate_of_a_policy_beside_it(actions):
+    _, x, y = regression(1e4)
+    value, policy = mlp(), nn.Sequential(nn.Linear(12, 32), nn.Tanh(), nn.Linear(32, actions))
+
+    optimizer = adlr.AdLRAdamW([*value.parameters(), *policy.parameters()], total_steps=150)
+    for _ in range(150):
+        optimizer.zero_grad()
+        (F.l1_loss(value(x), y) + policy(x).square().mean()).backward()
+        optimizer.step()
+    assert growth(optimizer) == 1
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.Linear(24, 12), nn.Linear(12, 6), nn.Linear(6, 1)],
+        lambda: [nn.LSTM(5, 48), nn.Linear(48, 1)],
+        lambda: [nn.Embedding(37, 32), nn.TransformerEncoderLayer(32, 2, 80), nn.Linear(32, 3)],
+        lambda: [nn.Conv2d(1, 8, 3), nn.Conv2d(8, 24, 3), nn.Linear(24 * 49, 2)],
+    ],
+    ids=["funnel", "lstm", "transformer", "convolutions"],
+)
+def test_a_network_has_one_head_until_it_gets_another(layers):
+    def heads(layers):
+        facts = survey.examine(dict.fromkeys(nn.ModuleList(layers).parameters()))
+        return survey.extent(facts, survey.FRESH, []).heads
+
+    *body, head = layers()
+    assert heads([*body, head]) == 1
+    assert heads([*body, head, nn.Linear(head.in_features, 1)]) == 2
+
+
+def test_players_that_go_round_do_not_grow():
+    torch.manual_seed(0)
+    a, b = (nn.Parameter(torch.randn(8, 8) / 5) for _ in range(2))
+    players = {sign: adlr.AdLRAdamW([w], total_steps=1_000) for sign, w in ((1, a), (-1, b))}
+    for _ in range(300):
+        for sign, optimizer in players.items():
+            optimizer.zero_grad()
+            (sign * a * b).sum().backward()
+            optimizer.step()
+    assert [growth(optimizer) for optimizer in players.values()] == [1, 1]
+
+
+def test_a_slope_that_vanishes_is_not_followed():
+    torch.manual_seed(0)
+    model, x = mlp(), torch.randn(400, 12)
+    optimizer = adlr.AdLRAdamW(model, total_steps=300)
+    fit(model, optimizer, x, torch.ones(400, 1), range(300), F.binary_cross_entropy_with_logits)
+    assert growth(optimizer) == 1
+
+
 @pytest.mark.parametrize("lone", [True, False])
 def test_weight_decay_never_erases_weights_that_have_far_to_go(lone):
     layer, x, y = regression(1e5)
@@ -61,15 +146,16 @@ def test_weight_decay_never_erases_weights_that_have_far_to_go(lone):
     assert 0.1 * max(fit(model, optimizer, x, y, range(400))) <= 1.001 / 50
 
 
-def test_a_search_resumes_exactly():
+@pytest.mark.parametrize(("pause", "loss"), [(5, F.mse_loss), (95, F.l1_loss)])
+def test_growth_resumes_exactly(pause, loss):
     def last_weights(pause):
         layer, x, y = regression(100)
-        fit(layer, optimizer := adlr.AdLRAdamW(layer), x, y, range(pause))
+        fit(layer, optimizer := adlr.AdLRAdamW(layer), x, y, range(pause), loss)
         (resumed := adlr.AdLRAdamW(layer)).load_state_dict(through_file(optimizer.state_dict()))
-        fit(layer, resumed, x, y, range(pause, 60))
+        fit(layer, resumed, x, y, range(pause, 130), loss)
         return flat(layer)
 
-    assert last_weights(5).equal(last_weights(60))
+    assert last_weights(pause).equal(last_weights(130))
 
 
 def rate_on_a_steady_slope(kind, weights):

@@ -61,7 +61,7 @@ WITHOUT = {
     "gentleness": _never_gentle,
     "table-rate": lambda: mock.patch.object(survey, "TABLE_SIZE", math.inf),
     "head-rate": _one_part,
-    "distance": _constants(DISTANCE=0.0),
+    "travel": _constants(STRAIGHT=math.inf),
     "search": lambda: mock.patch.object(survey, "lone_outputs", return_value=0),
 }
 

@@ -51,7 +51,7 @@ def residual_cnn(channels=3):
     )
 
 
-def resnet9():
+def resnet9(outputs=10):
     """1.6 million weights."""
 
     def halve(inputs, outputs):
@@ -60,7 +60,7 @@ def resnet9():
     return nn.Sequential(
         *(conv_norm(3, 32), halve(32, 64), Residual(conv_norm(64, 64), conv_norm(64, 64))),
         *(halve(64, 128), halve(128, 256), Residual(conv_norm(256, 256), conv_norm(256, 256))),
-        *(nn.AdaptiveMaxPool2d(1), mlp(256, 10)),
+        *(nn.AdaptiveMaxPool2d(1), mlp(256, outputs)),
     ).to(memory_format=torch.channels_last)
 
 

@@ -1,6 +1,7 @@
 """Each function joins the builder of a network to its data and its loss."""
 
 import re
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -21,6 +22,10 @@ def classify(model, splits, examples=None):
 
 def regress(model, train, held_out):
     return Task(model, train, held_out, F.mse_loss)
+
+
+def under_l1(task):
+    return replace(task, loss=F.l1_loss)
 
 
 def by_loss(model, loss, train, held_out):

@@ -1,4 +1,4 @@
-"""The drift rule, as docs/rules.md states it, for weights that are all fresh or all trained."""
+"""The drift rule, as docs/rules.md states it, for a chain of fresh or of trained layers."""
 
 from itertools import count
 from math import gcd
@@ -33,7 +33,7 @@ class Drift:
         muon = 3 * sum(isinstance(direction, Muon) for direction in directions) >= len(matrices)
         if muon and trained:
             self.reach = max(self.reach, 1.5 / np.sqrt(sum(min(w.shape) for w in matrices)))
-        self.least, self.most = self.size, 0
+        self.least, self.most, self.drop = self.size, 0, 0
         self.lone = len(weights) == 2
         if self.lone:
             self.reach, self.most = np.inf, 4 * self.size
@@ -123,16 +123,13 @@ class Drift:
             self.left += a * (left - self.left)
             chase = np.clip(self.chase + (1.5 * self.chase_now() - 0.5) * k / self.t, 0, 1)
             self.chase = chase if min(self.warmed, self.peak) >= 1 else 0
-            travelled = np.linalg.norm(self.anchor - w)
-            self.anchor = self.anchor + a * (w - self.anchor)
             shares = self.sample(map(np.full_like, self.weights, self.shares, strict=True))
             speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
             self.coherence += a * (speed / self.noise(k) - self.coherence)
-            if self.lone and (self.warmed < 1 or self.left > 0.4):
-                size = self.size * np.exp(max(0, left) * min(1, speed / self.noise(k)) - 0.4)
-                self.size = np.clip(size, self.least, self.most)
-            if self.agreement > 30 * abs(self.jitter):
-                self.size = max(self.size, min(self.most, travelled / np.linalg.norm(shares)))
+            self.drop -= g @ moved
+            self.resize(g, self.anchor - w, shares, max(0, left) * min(1, speed / self.noise(k)))
+            self.drop *= 1 - a
+            self.anchor = self.anchor + a * (w - self.anchor)
             jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
             signal = self.agreement / jitter
             self.alive += a * (live - self.alive)
@@ -141,3 +138,12 @@ class Drift:
             self.x *= np.exp(k * gain * np.clip(signal - target, -1, 1))
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0
+
+    def resize(self, g, behind, shares, left):
+        late = min(self.warmed, self.peak) >= 1 and (self.lone or self.t > 80)
+        far = late and not self.trained and self.left > 0.4 and g @ behind > 0.7 * self.drop > 0
+        grown = far * min(2 * self.size, 4 * np.linalg.norm(behind) / np.linalg.norm(shares))
+        self.most = max(self.most, grown)
+        if self.lone and (self.warmed < 1 or self.left > 0.4):
+            self.size = np.clip(self.size * np.exp(left - 0.4), self.least, self.most)
+        self.size = max(self.size, grown)

@@ -22,7 +22,8 @@ class DriftState(NamedTuple):
     weights: Scalar = 0.0
     size: Scalar = 0.0
     outputs: Scalar = 0.0  # of a lone layer, or else 0
-    least_size: Scalar = 0.0  # where its search began
+    least_size: Scalar = 0.0  # which it began with
+    one_head: Scalar = 0.0  # 1 or 0
     reach: Scalar = 0.0  # the relative ceiling that width and depth allow
     sgd_reach: Scalar = 0.0  # a further bound for SGD
     slack: Scalar = 0.0
@@ -36,6 +37,8 @@ class DriftState(NamedTuple):
     # Since the part last gained weights.
     age: Scalar = 0.0
     first_squared_gradient: Scalar = 0.0
+    drop: Scalar = 0.0  # in the loss since the anchor, by the gradients on the way
+    earned_size: Scalar = 0.0  # the most that straight travel has shown
     measured_at: Scalar = 0.0  # the age at the last measurement,
     path: Scalar = 0.0  # the sum of the steps allowed since, but for the last one,
     last_step: Scalar = 0.0  # which no measurement has seen
@@ -88,6 +91,8 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
         relative_ceiling=min(reach, top),
         weights=float(extent.weights),
         size=extent.size,
+        least_size=extent.size,
+        one_head=float(extent.heads <= 1),
         reach=reach,
         sgd_reach=sgd_reach,
         fresh=float(part == FRESH),
@@ -117,3 +122,8 @@ def decay_of(state: DriftState, run: Run) -> Scalar:
 
 def warm_up_steps(run: Run) -> Scalar:
     return tuned.WARM_UP * sqrt(minimum(run.length, tuned.HORIZON))
+
+
+def erasing_rate(run: Run) -> Scalar:
+    """The rate at which the weight decay, if there is one, undoes a warm-up's learning."""
+    return 1 / (run.weight_decay * warm_up_steps(run))

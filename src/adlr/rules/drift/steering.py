@@ -2,8 +2,8 @@
 
 from adlr.rules import Run
 from adlr.rules.drift import chase, tuned
-from adlr.rules.drift.size import searched_size, travelled_size
-from adlr.rules.drift.state import DriftState, catch_up, decay_of, pull, warm_up_steps
+from adlr.rules.drift.size import Travel, observe
+from adlr.rules.drift.state import DriftState, catch_up, decay_of, erasing_rate, pull, warm_up_steps
 from adlr.rules.drift.step_size import UNKNOWN_STEP_SIZE, allowance, gauge
 from adlr.tensors.scalars import (
     Scalar,
@@ -46,7 +46,7 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     rate, allowed = taken * unit, taken * size * decay
     if not run.step_size_is_known:
         if run.weight_decay:  # in other units, a rate can be so high that this erases the weights
-            rate = minimum(rate, 1 / (run.weight_decay * warm_up_steps(run)))
+            rate = minimum(rate, erasing_rate(run))
         allowed = run.applied(rate * catch_up(state, run.clock))
     paced = state._replace(
         rate=rate,
@@ -105,24 +105,19 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     target = state.fresh * tuned.DYING * ratio(most_alive - alive, most_alive) - state.slack
     error = where(first, 0.0, clamp(-1.0, signal - target, 1.0))
     floor = maximum(state.relative_floor, tuned.FLOOR * state.relative_rate)
-    travelled = where(agreement > 0, sqrt(ratio(away, count)), 0.0)
-    size = maximum(
-        searched_size(state, slope_left, speed / speed_of_noise, run),
-        travelled_size(state, travelled, agreement > tuned.STRAIGHT * magnitude(jitter), run),
-    )
+    travel = Travel(sqrt(ratio(away, count)), along, -uphill, slope_left, speed / speed_of_noise)
+    state = observe(state._replace(agreement=agreement), travel, run)
     return state._replace(
         signal=signal,
         target=target,
         relative_rate=maximum(state.relative_rate * exp(steps * gain * error), floor),
         relative_floor=floor,
-        size=size,
         measured_at=state.age,
         path=0.0,
-        agreement=agreement,
         jitter=jitter,
         alive=alive,
         most_alive=most_alive,
-        coherence=lerp(state.coherence, speed / speed_of_noise, weight),
+        coherence=lerp(state.coherence, travel.coherence, weight),
     )
 
 

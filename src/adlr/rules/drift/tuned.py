@@ -1,4 +1,4 @@
-"""The 24 numbers that are tuned. A relative rate is a step over the size of the weights."""
+"""The 25 numbers that are tuned. A relative rate is a step over the size of the weights."""
 
 from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED
 
@@ -24,8 +24,10 @@ MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers ar
 MUON_TOP = 0.8  # narrow networks gain nothing above it
 MUON_SLACK = 0.2  # its steps jitter less than Adam's at the best rate
 MUON_TRAINED_REACH = 1.5  # for a span that counts ranks: above it, narrow models memorise
-# The growth of the size. Above DISTANCE or LONE_GROWTH, GANs with a linear player spiral.
-DISTANCE = 0.1  # the most size, over the way to go that the first gradient shows
-STRAIGHT = 30.0  # a signal that shows travel with next to no jitter, which PPO seldom has
+# The growth of the size.
+STRAIGHT = 0.7  # the share of the loss's drop that the newest gradient confirms: 0.1 in most GANs
+PATIENCE = 80  # steps for which any network may go straight
+UNFINISHED = 0.4  # the share of the slope that steps should leave: with less, a probe memorises
+# Above either of these, GANs with a linear player spiral.
+DISTANCE = 0.1  # the size that is granted, over the way to go that the first gradient shows
 LONE_GROWTH = 4.0  # a lone layer may grow by so much, whatever its gradient
-LONE_SLOPE = 0.4  # the share of the slope that its steps should leave: with less, it memorises
