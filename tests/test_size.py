@@ -73,9 +73,9 @@ def test_large_targets_are_reached_though_the_gradient_does_not_show_them(networ
     assert F.mse_loss(model(x), y) < 1.5 * 1e4**2
 
 
-def test_a_line_is_fitted_in_a_hundred_steps():
+def test_a_line_is_fitted_in_a_hundred_steps_on_all_its_points():
     torch.manual_seed(1)
-    layer, x = nn.Linear(1, 1), torch.randn(200, 1)
+    layer, x = nn.Linear(1, 1), torch.randn(200, 1).repeat_interleave(10, 0)
     fit(layer, adlr.auto(layer, total_steps=100), x, 3 * x + 2, range(100))
     assert flat(layer).tolist() == pytest.approx([3, 2], abs=0.05)
 

@@ -51,16 +51,6 @@ def label_texts(name, pairs, examples=None, lora=False, held_out=None):
     return tasks.classify(model, (train, held_out), examples)
 
 
-def price_texts(name, pairs):
-    """Each class of texts has a price, in steps of 100."""
-
-    def loss(outputs, labels):
-        return F.mse_loss(outputs[:, 0], 100.0 * labels)
-
-    model = partial(load, "SequenceClassification", name, num_labels=1)
-    return Task(model, *_labelled_texts(name, pairs, 1_000), loss, minimize="loss")
-
-
 def measure_contrast():
     """The variance of a picture's raw values, which is some 3,000."""
     splits = ((x, data.raw(x).flatten(1).var(1, keepdim=True)) for x, _ in data.cifar(2, 1_000))

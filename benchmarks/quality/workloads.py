@@ -259,9 +259,6 @@ FAR = {
     "diabetes-l1": Workload(lambda: tasks.under_l1(tasks.diabetes(unit=1e-3)), 1_000, 16),
     "linear-inpainting-clipped": Workload(lambda: tasks.inpaint(hidden=()), 1_000, 64, clip=1.0),
     "resnet9-contrast-l1": from_scratch(lambda: tasks.under_l1(real.measure_contrast()), 400, 16),
-    "minilm-prices": Workload(
-        lambda: real.price_texts(real.MINILM, data.glosses), 300, 16, 0.01, 1.0, True, True
-    ),
 }
 
 

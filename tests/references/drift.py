@@ -33,7 +33,7 @@ class Drift:
         muon = 3 * sum(isinstance(direction, Muon) for direction in directions) >= len(matrices)
         if muon and trained:
             self.reach = max(self.reach, 1.5 / np.sqrt(sum(min(w.shape) for w in matrices)))
-        self.least, self.most, self.drop = self.size, 0, 0
+        self.least, self.most, self.drop, self.straight = self.size, 0, 0, -1
         self.lone = len(weights) == 2
         if self.lone:
             self.reach, self.most = np.inf, 4 * self.size
@@ -127,7 +127,10 @@ class Drift:
             speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
             self.coherence += a * (speed / self.noise(k) - self.coherence)
             self.drop -= g @ moved
-            self.resize(g, self.anchor - w, shares, max(0, left) * min(1, speed / self.noise(k)))
+            confirmed = np.clip(g @ (self.anchor - w) / self.drop, -1, 1) if self.drop > 0 else -1
+            self.straight += a * (confirmed - self.straight)
+            distance = np.linalg.norm(self.anchor - w) / np.linalg.norm(shares)
+            self.resize(distance, max(0, left) * min(1, speed / self.noise(k)))
             self.drop *= 1 - a
             self.anchor = self.anchor + a * (w - self.anchor)
             jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
@@ -139,10 +142,10 @@ class Drift:
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0
 
-    def resize(self, g, behind, shares, left):
+    def resize(self, distance, left):
         late = min(self.warmed, self.peak) >= 1 and (self.lone or self.t > 80)
-        far = late and not self.trained and self.left > 0.4 and g @ behind > 0.7 * self.drop > 0
-        grown = far * min(2 * self.size, 4 * np.linalg.norm(behind) / np.linalg.norm(shares))
+        far = late and not self.trained and self.left > 0.4 and self.straight > 0.9
+        grown = far * min(2 * self.size, 4 * distance)
         self.most = max(self.most, grown)
         if self.lone and (self.warmed < 1 or self.left > 0.4):
             self.size = np.clip(self.size * np.exp(left - 0.4), self.least, self.most)

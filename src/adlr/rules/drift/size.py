@@ -9,7 +9,18 @@ from typing import NamedTuple
 from adlr.rules import Run
 from adlr.rules.drift import tuned
 from adlr.rules.drift.state import DriftState, erasing_rate, pull
-from adlr.tensors.scalars import Flag, Scalar, exp, maximum, minimum, ratio, sqrt, where
+from adlr.tensors.scalars import (
+    Flag,
+    Scalar,
+    clamp,
+    exp,
+    lerp,
+    maximum,
+    minimum,
+    ratio,
+    sqrt,
+    where,
+)
 
 UNBOUNDED = 1e9
 LARGEST = 1e9  # on a slope with no end, the squares of larger weights would overflow
@@ -31,9 +42,13 @@ def begin_alone(state: DriftState, outputs: int) -> DriftState:
 
 
 def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:
-    drop = state.drop + travel.last_drop
+    drop, weight = state.drop + travel.last_drop, pull(state)
+    confirmed = where(drop > 0, clamp(-1.0, ratio(travel.drop, drop), 1.0), -1.0)
+    state = state._replace(
+        drop=drop * (1 - weight), straightness=lerp(state.straightness, confirmed, weight)
+    )
     whole_way = (1 + tuned.TRAIL) * travel.distance  # at a steady speed, since the first step
-    grown = where(_is_far(state, travel, drop), minimum(whole_way, state.size / tuned.FLOOR), 0.0)
+    grown = where(_is_far(state), minimum(whole_way, state.size / tuned.FLOOR), 0.0)
     # With several heads, one may have far to go while another, such as a policy, has arrived.
     earned = maximum(state.earned_size, state.one_head * grown)
     most = maximum(minimum(earned, LARGEST), _granted_size(state))
@@ -41,19 +56,16 @@ def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:
         most = minimum(most, erasing_rate(run) / tuned.TOP)
     # Jitter must not count, or it would feed itself.
     shown = where((state.blank > 0) & (state.agreement > 0), travel.distance, minimum(grown, most))
-    return state._replace(
-        size=maximum(_searched_size(state, travel, most, run), shown),
-        earned_size=earned,
-        drop=drop * (1 - pull(state)),
-    )
+    size = maximum(_searched_size(state, travel, most, run), shown)
+    return state._replace(size=size, earned_size=earned)
 
 
-def _is_far(state: DriftState, travel: Travel, drop: Scalar) -> Flag:
+def _is_far(state: DriftState) -> Flag:
     """Whether the way that the weights have come still slopes down as it did when they took it.
 
     A GAN's players leave their slope too, but they go round, and a fitted model's slope vanishes.
     """
-    straight = (drop > 0) & (travel.drop > tuned.STRAIGHT * drop)
+    straight = state.straightness > tuned.STRAIGHT
     still = ((state.age > tuned.PATIENCE) | (state.outputs > 0)) & (state.warmed >= 1)
     return (state.fresh > 0) & straight & still & (state.slope_left > tuned.UNFINISHED)
 

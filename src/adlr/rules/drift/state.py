@@ -49,6 +49,7 @@ class DriftState(NamedTuple):
     jitter: Scalar = 0.0
     slope_left: Scalar = 0.0  # after the steps between two measurements, of the slope before them
     chase: Scalar = 0.0  # from 0 to 1, the longer some of that slope has been left, as in a GAN
+    straightness: Scalar = 0.0  # the share of `drop` that the newest gradient confirms
     coherence: Scalar = 0.0  # the distance moved, over that which noise would give
     alive: Scalar = 0.0  # the share of a tensor's weights that have a gradient,
     most_alive: Scalar = 0.0  # and the most that it has been

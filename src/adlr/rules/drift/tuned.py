@@ -25,7 +25,7 @@ MUON_TOP = 0.8  # narrow networks gain nothing above it
 MUON_SLACK = 0.2  # its steps jitter less than Adam's at the best rate
 MUON_TRAINED_REACH = 1.5  # for a span that counts ranks: above it, narrow models memorise
 # The growth of the size.
-STRAIGHT = 0.7  # the share of the loss's drop that the newest gradient confirms: 0.1 in most GANs
+STRAIGHT = 0.9  # a GAN's straightness is far below it, and a value network's just below
 PATIENCE = 80  # steps for which any network may go straight
 UNFINISHED = 0.4  # the share of the slope that steps should leave: with less, a probe memorises
 # Above either of these, GANs with a linear player spiral.
