@@ -111,7 +111,7 @@ def test_drift_on_a_sample(drift_class_kind, sampled):
 
 @pytest.mark.parametrize(("kind", "how"), [("sgd", "at once"), ("adamw", "recorded")])
 @pytest.mark.parametrize(
-    ("lone", "scale", "power"), [(True, 1, 2), (True, 300, 2), (True, 300, 1), (False, 300, 2)]
+    ("lone", "scale", "power"), [(True, 1, 2), (True, 300, 2), (True, 100, 1), (False, 300, 2)]
 )
 def test_drift_when_the_size_grows(kind, how, lone, scale, power, compute):
     compute(how)

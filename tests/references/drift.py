@@ -129,7 +129,8 @@ class Drift:
             self.drop -= g @ moved
             confirmed = np.clip(g @ (self.anchor - w) / self.drop, -1, 1) if self.drop > 0 else -1
             self.straight += a * (confirmed - self.straight)
-            distance = np.linalg.norm(self.anchor - w) / np.linalg.norm(shares)
+            roots = self.sample([np.ones_like(weight) for weight in self.weights])
+            distance = np.abs(self.anchor - w) @ (g**2 / roots) / (shares @ (g**2 / roots))
             self.resize(distance, max(0, left) * min(1, speed / self.noise(k)))
             self.drop *= 1 - a
             self.anchor = self.anchor + a * (w - self.anchor)

@@ -36,6 +36,9 @@ def maximum(a: Scalar, b: Scalar) -> Scalar:
 
 
 def total(numbers: Sequence[Scalar]) -> Scalar:
+    tensors = [number for number in numbers if isinstance(number, Tensor)]
+    if len(tensors) == len(numbers) > 3:  # in two kernels, and not in one for each
+        return torch.stack(tensors).sum()
     return sum(numbers[1:], numbers[0]) if numbers else 0.0
 
 

@@ -42,7 +42,7 @@ class Drift:
     parts: ClassVar[tuple[str, ...]] = survey.PARTS
     split_from: ClassVar[dict[str, str]] = {"tables": "fresh"}
     State: ClassVar[Any] = DriftState
-    sums: ClassVar[int] = 9
+    sums: ClassVar[int] = 11
     holds_next_rate: ClassVar[bool] = False
     starts_at_lr: ClassVar[bool] = False
     buffer_names: ClassVar[tuple[str, ...]] = (SAMPLE, SHAPE)
@@ -163,6 +163,8 @@ def _measure(bucket: Bucket, share: Scalar, direction: Direction) -> Measurement
         gauged,
         count,
     ]
+    steepness = g.square()
+    sums += [steepness @ weighted_behind.abs(), steepness @ counts * share]
     sums += [past.fraction @ live, past.fraction.sum()]
 
     def remember(state: DriftState, valid: Flag) -> None:

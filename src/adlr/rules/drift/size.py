@@ -30,6 +30,7 @@ class Travel(NamedTuple):
     """What one measurement shows of the way that the weights have come."""
 
     distance: Scalar  # from the anchor, as a root mean square
+    steep_distance: Scalar  # weighted by squared gradients, since a head may travel alone
     drop: Scalar  # in the loss over that distance, by the newest gradient
     last_drop: Scalar  # the same since the last measurement
     slope_left: Scalar
@@ -47,7 +48,7 @@ def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:
     state = state._replace(
         drop=drop * (1 - weight), straightness=lerp(state.straightness, confirmed, weight)
     )
-    whole_way = (1 + tuned.TRAIL) * travel.distance  # at a steady speed, since the first step
+    whole_way = (1 + tuned.TRAIL) * travel.steep_distance  # since the start, at a steady speed
     grown = where(_is_far(state), minimum(whole_way, state.size / tuned.FLOOR), 0.0)
     # With several heads, one may have far to go while another, such as a policy, has arrived.
     earned = maximum(state.earned_size, state.one_head * grown)

@@ -77,7 +77,7 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
 
 def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     """Takes in a measurement, and moves the relative rate by its signal."""
-    along, uphill, bend, away, moved, gauged, count, live, tensors = sums
+    along, uphill, bend, away, moved, gauged, count, steep_away, steepness, live, tensors = sums
     first, age = state.measured_at == 0, minimum(state.age, tuned.HORIZON)
     steps, weight = maximum(1.0, state.age - state.measured_at), pull(state)
 
@@ -105,7 +105,8 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     target = state.fresh * tuned.DYING * ratio(most_alive - alive, most_alive) - state.slack
     error = where(first, 0.0, clamp(-1.0, signal - target, 1.0))
     floor = maximum(state.relative_floor, tuned.FLOOR * state.relative_rate)
-    travel = Travel(sqrt(ratio(away, count)), along, -uphill, slope_left, speed / speed_of_noise)
+    distances = sqrt(ratio(away, count)), ratio(steep_away, steepness)
+    travel = Travel(*distances, along, -uphill, slope_left, speed / speed_of_noise)
     state = observe(state._replace(agreement=agreement), travel, run)
     return state._replace(
         signal=signal,
