@@ -199,3 +199,21 @@ def test_a_wide_head_has_no_ceiling_from_its_width_until_its_body_is_unfrozen():
     assert ceiling() == 0.4
     body.requires_grad_()
     assert ceiling() <= 1.01 * 30 / 300
+
+
+def test_a_head_that_travels_alone_among_many_idle_weights_arrives():
+    _, x, y = regression(100)
+    model, idle = mlp(), nn.Parameter(torch.randn(600, 600) / 40)
+    model.register_forward_hook(lambda _, x, output: output + 0 * idle[0, 0])
+    optimizer = adlr.AdLRAdamW([*model.parameters(), idle], total_steps=400)
+    fit(model, optimizer, x, y, range(400), F.l1_loss)
+    assert F.mse_loss(model(x), y) < 1.5 * 100**2
+
+
+def test_a_slope_with_no_end_overflows_nothing():
+    weight = torch.randn(4, 5)
+    weight.grad = torch.ones_like(weight)
+    optimizer = adlr.AdLRAdamW([weight])
+    for _ in range(1_000):
+        optimizer.step()
+    assert 1e9 < weight.abs().max() < 1e12
