@@ -49,7 +49,7 @@ CASES = {
     **dict.fromkeys(["reach", "damping", "growth"], (wide, steady)),
     "top": (narrow, steady),
     "floor": (narrow, lambda w: 1e4 * (w - w.round(decimals=2))),
-    "distance": (narrow, lambda w: 1e3),
+    "travel": (narrow, steady),
     "search": (lambda: [*wide(), torch.zeros(100)], steady),
     "gentleness": (lambda: [structured(30, 30)], steady),
     "table-rate": (lambda: [torch.randn(300, 8), *narrow()], steady),

@@ -55,7 +55,8 @@ def test_a_steady_slope_halves_muons_ceiling_only_if_it_lasts(steps, share):
         for _ in range(steps):
             weight.grad = gradient(slope)
             optimizer.step()
-        return adlr.diagnostics(optimizer)["ceiling"]
+        size = optimizer.state_dict()["param_groups"][0]["adlr"]["numbers"]["fresh"]["size"]
+        return adlr.diagnostics(optimizer)["ceiling"] / size  # which such a slope lifts
 
     assert ceiling(torch.clone) == pytest.approx(share * ceiling(torch.randn_like))
 
