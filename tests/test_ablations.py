@@ -50,6 +50,7 @@ CASES = {
     "top": (narrow, steady),
     "floor": (narrow, lambda w: 1e4 * (w - w.round(decimals=2))),
     "travel": (narrow, steady),
+    "heads": (lambda: [*narrow(), torch.randn(1, 10) / 4], steady),
     "search": (lambda: [*wide(), torch.zeros(100)], steady),
     "gentleness": (lambda: [structured(30, 30)], steady),
     "table-rate": (lambda: [torch.randn(300, 8), *narrow()], steady),

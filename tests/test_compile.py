@@ -2,10 +2,16 @@
 
 import pytest
 import torch
-from harness import backward, flat, setup, train
+from harness import backward, batch, flat, setup, train
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import adlr
+
+
+@pytest.fixture(autouse=True)
+def no_head(monkeypatch):
+    """A head has a rule of its own in the graph, which takes far longer to compile."""
+    monkeypatch.setattr("adlr.rules.drift.heads.find", lambda _: [])
 
 
 def compiled_run(kind, backend, steps, scheduled=False):
@@ -63,6 +69,25 @@ def test_weights_that_are_unfrozen_under_a_compiled_step():
     torch.compiler.reset()
     compiled = run(lambda step: torch.compile(step, backend="eager", fullgraph=True))
     torch.testing.assert_close(compiled, run(lambda step: step))
+
+
+def test_a_head_leaves_within_one_graph(monkeypatch):
+    def run(wrap):
+        model, optimizer = setup("adamw", torch.float64, total_steps=40, weight_decay=0.1)
+        step = wrap(optimizer.step)
+        for _ in range(20):
+            model.zero_grad()
+            (model(batch(0)[0].double()) - 1e4).square().mean().backward()
+            step()
+        assert "head" in adlr.explain(optimizer)
+        return flat(model)
+
+    monkeypatch.undo()
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("eager")
+    compiled = run(lambda step: torch.compile(step, backend=counter, fullgraph=True))
+    torch.testing.assert_close(compiled, run(lambda step: step))
+    assert counter.frame_count <= 2
 
 
 def test_a_compiled_step_is_not_skipped_for_ever_in_silence():

@@ -116,7 +116,10 @@ def test_drift_on_a_sample(drift_class_kind, sampled):
 )
 def test_drift_when_the_size_grows(kind, how, lone, scale, power, error, compute):
     compute(how)
-    model = network(dtype=torch.float64)[: 1 if lone else None]
+    model = network(dtype=torch.float64)[: 1 if lone else -2]
+    if not lone:  # outputs that are pushed either way make no head
+        model.append(torch.nn.Tanh()).append(torch.nn.Linear(9, 2, dtype=torch.float64))
+        model.register_forward_hook(lambda _, __, outputs: outputs.diff())
     twin, sizes = drift_twin(kind, model, 0.0, STEPS), []
     optimizer = KINDS[kind](model.parameters(), total_steps=STEPS)
     for step in range(STEPS):
@@ -129,6 +132,24 @@ def test_drift_when_the_size_grows(kind, how, lone, scale, power, error, compute
         np.testing.assert_allclose(flat(model), rules.joined(twin.weights), atol=error)
         sizes.append(twin.size)
     assert max(sizes) > 2 * twin.least
+
+
+@pytest.mark.parametrize(("power", "in_warm_up"), [(2, True), (1, False)])
+def test_drift_until_a_head_leaves(drift_class_kind, power, in_warm_up):
+    model = network(dtype=torch.float64)
+    twin = drift_twin(drift_class_kind, model, 0.0, STEPS)
+    optimizer = KINDS[drift_class_kind](model.parameters(), total_steps=STEPS)
+    for x, y in map(batch, range(STEPS)):
+        model.zero_grad()
+        (model(x.double()) - 300 * (y + 3)).abs().pow(power).mean().backward()
+        twin.step(arrays(weight.grad for weight in model.parameters()))
+        optimizer.step()
+        np.testing.assert_allclose(flat(model), rules.joined(twin.weights), rtol=1e-8, atol=1e-10)
+        assert ("head" in adlr.explain(optimizer)) == twin.head_leaves
+        if twin.head_leaves:
+            break
+    assert twin.head_leaves
+    assert (twin.warmed < 1) == in_warm_up
 
 
 SCHEDULES = {

@@ -10,7 +10,6 @@ from harness import KINDS, flat, through_file, wrapping
 from torch import nn
 
 import adlr
-from adlr.rules.drift import survey
 
 SEARCHING = [adlr.AdLRAdamW, adlr.AdLR, wrapping(torch.optim.Adam)]
 
@@ -85,39 +84,6 @@ def growth(optimizer):
     return numbers["size"] / numbers["least_size"]
 
 
-@pytest.mark.parametrize("actions", [1, 2, 12, 40])
-def test_a_value_network_with_far_to_go_does_not_lift_the_rate_of_a_policy_beside_it(actions):
-    _, x, y = regression(1e4)
-    value, policy = mlp(), nn.Sequential(nn.Linear(12, 32), nn.Tanh(), nn.Linear(32, actions))
-
-    optimizer = adlr.AdLRAdamW([*value.parameters(), *policy.parameters()], total_steps=150)
-    for _ in range(150):
-        optimizer.zero_grad()
-        (F.l1_loss(value(x), y) + policy(x).square().mean()).backward()
-        optimizer.step()
-    assert growth(optimizer) == 1
-
-
-@pytest.mark.parametrize(
-    "layers",
-    [
-        lambda: [nn.Linear(24, 12), nn.Linear(12, 6), nn.Linear(6, 1)],
-        lambda: [nn.LSTM(5, 48), nn.Linear(48, 1)],
-        lambda: [nn.Embedding(37, 32), nn.TransformerEncoderLayer(32, 2, 80), nn.Linear(32, 3)],
-        lambda: [nn.Conv2d(1, 8, 3), nn.Conv2d(8, 24, 3), nn.Linear(24 * 49, 2)],
-    ],
-    ids=["funnel", "lstm", "transformer", "convolutions"],
-)
-def test_a_network_has_one_head_until_it_gets_another(layers):
-    def heads(layers):
-        facts = survey.examine(dict.fromkeys(nn.ModuleList(layers).parameters()))
-        return survey.extent(facts, survey.FRESH, []).heads
-
-    *body, head = layers()
-    assert heads([*body, head]) == 1
-    assert heads([*body, head, nn.Linear(head.in_features, 1)]) == 2
-
-
 def test_players_that_go_round_do_not_grow():
     torch.manual_seed(0)
     a, b = (nn.Parameter(torch.randn(8, 8) / 5) for _ in range(2))
@@ -136,12 +102,14 @@ def test_a_slope_that_vanishes_is_not_followed():
     optimizer = adlr.AdLRAdamW(model, total_steps=300)
     fit(model, optimizer, x, torch.ones(400, 1), range(300), F.binary_cross_entropy_with_logits)
     assert growth(optimizer) == 1
+    assert "head" not in adlr.explain(optimizer)
 
 
 @pytest.mark.parametrize("lone", [True, False])
 def test_weight_decay_never_erases_weights_that_have_far_to_go(lone):
     layer, x, y = regression(1e5)
-    model = layer if lone else mlp()
+    model = layer if lone else nn.Sequential(*mlp()[:-1], nn.Linear(32, 2))
+    y = y if lone else torch.cat([y, -y], 1)
     optimizer = adlr.AdLRAdamW(model, weight_decay=0.1, total_steps=400)
     assert 0.1 * max(fit(model, optimizer, x, y, range(400))) <= 1.001 / 50
 
@@ -201,9 +169,11 @@ def test_a_wide_head_has_no_ceiling_from_its_width_until_its_body_is_unfrozen():
     assert ceiling() <= 1.01 * 30 / 300
 
 
-def test_a_head_that_travels_alone_among_many_idle_weights_arrives():
+def test_a_layer_that_travels_alone_among_many_idle_weights_arrives():
     _, x, y = regression(100)
-    model, idle = mlp(), nn.Parameter(torch.randn(600, 600) / 40)
+    y = torch.cat([y, -y], 1)  # or the last layer would be a head
+    model = nn.Sequential(*mlp()[:-1], nn.Linear(32, 2))
+    idle = nn.Parameter(torch.randn(600, 600) / 40)
     model.register_forward_hook(lambda _, x, output: output + 0 * idle[0, 0])
     optimizer = adlr.AdLRAdamW([*model.parameters(), idle], total_steps=400)
     fit(model, optimizer, x, y, range(400), F.l1_loss)

@@ -6,8 +6,7 @@ from unittest import mock
 import torch
 
 import adlr
-from adlr.rules import drift
-from adlr.rules.drift import chase, steering, survey, tuned
+from adlr.rules.drift import admission, chase, heads, steering, survey, tuned
 from adlr.rules.drift.state import begin
 
 
@@ -16,7 +15,7 @@ def _constants(**values):
 
 
 def _start(**fields):
-    return lambda: mock.patch.object(drift, "begin", lambda *a: begin(*a)._replace(**fields))
+    return lambda: mock.patch.object(admission, "begin", lambda *a: begin(*a)._replace(**fields))
 
 
 def _seen_by(name, **fields):
@@ -28,7 +27,7 @@ def _seen_by(name, **fields):
 
 
 def _never_gentle():
-    return mock.patch.object(drift, "begin", lambda p, e, _, *rest: begin(p, e, False, *rest))
+    return mock.patch.object(admission, "begin", lambda p, e, _, *rest: begin(p, e, False, *rest))
 
 
 def _forgetful():
@@ -62,6 +61,7 @@ WITHOUT = {
     "table-rate": lambda: mock.patch.object(survey, "TABLE_SIZE", math.inf),
     "head-rate": _one_part,
     "travel": _constants(STRAIGHT=math.inf),
+    "heads": lambda: mock.patch.object(heads, "find", return_value=[]),
     "search": lambda: mock.patch.object(survey, "lone_outputs", return_value=0),
 }
 

@@ -42,7 +42,7 @@ def _choice(model, states):
 
 
 @torch.no_grad()
-def _experience(model, carts):
+def _experience(model, carts, reward):
     rows = []
     for _ in range(HORIZON):
         states, choice = carts.state, _choice(model, carts.state)
@@ -52,7 +52,8 @@ def _experience(model, carts):
     values = model["value"](torch.cat([*states, carts.state])).view(-1, CARTS)
     gains = torch.zeros(HORIZON + 1, CARTS)
     for t in reversed(range(HORIZON)):
-        gains[t] = 1 - values[t] + DISCOUNT * alive[t] * (values[t + 1] + TRACE * gains[t + 1])
+        ahead = values[t + 1] + TRACE * gains[t + 1]
+        gains[t] = reward - values[t] + DISCOUNT * alive[t] * ahead
     columns = states, actions, log_odds, gains[:-1], (gains + values)[:-1]
     return [column.flatten(0, 1) for column in columns]
 
@@ -77,13 +78,13 @@ def _networks(width, orthogonal):
     return model
 
 
-def balance(width, pole, orthogonal):
+def balance(width, pole, orthogonal, reward=1):
     """The loss is 500 over the mean return, and the accuracy that return as a share of 500."""
 
     def play(model):
         carts = Carts(CARTS, pole)
         while True:
-            columns = _experience(model, carts)
+            columns = _experience(model, carts, reward)
             for _ in range(EPOCHS):
                 for rows in torch.randperm(CARTS * HORIZON).chunk(MINIBATCHES):
                     yield [column[rows] for column in columns]

@@ -51,10 +51,21 @@ def label_texts(name, pairs, examples=None, lora=False, held_out=None):
     return tasks.classify(model, (train, held_out), examples)
 
 
-def measure_contrast():
+def measure_contrast(model):
     """The variance of a picture's raw values, which is some 3,000."""
     splits = ((x, data.raw(x).flatten(1).var(1, keepdim=True)) for x, _ in data.cifar(2, 1_000))
-    return tasks.regress(partial(networks.resnet9, 1), *splits)
+    return tasks.regress(model, *splits)
+
+
+class Regressor(nn.Module):
+    """A pretrained network for pictures, with a new head of one output."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.network = load("ImageClassification", name, num_labels=1)
+
+    def forward(self, pixels):
+        return self.network(F.interpolate(pixels, SIDE, mode="bilinear")).logits
 
 
 def label_pictures(name, lora=False):

@@ -258,7 +258,20 @@ FAR = {
     "diabetes-times-1000": Workload(lambda: tasks.diabetes(unit=1e-3), 1_000, 16),
     "diabetes-l1": Workload(lambda: tasks.under_l1(tasks.diabetes(unit=1e-3)), 1_000, 16),
     "linear-inpainting-clipped": Workload(lambda: tasks.inpaint(hidden=()), 1_000, 64, clip=1.0),
-    "resnet9-contrast-l1": from_scratch(lambda: tasks.under_l1(real.measure_contrast()), 400, 16),
+    "resnet9-contrast-l1": from_scratch(
+        lambda: tasks.under_l1(real.measure_contrast(partial(networks.resnet9, 1))), 400, 16
+    ),
+    "dino-contrast": Workload(
+        lambda: real.measure_contrast(partial(real.Regressor, real.DINO)),
+        steps=150,
+        batch=8,
+        clip=1.0,
+        pretrained=True,
+        real_size=True,
+    ),
+    "ppo-large-rewards": by_accuracy(
+        lambda: ppo.balance(128, 1.0, orthogonal=True, reward=300), 960, None
+    ),
 }
 
 

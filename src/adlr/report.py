@@ -29,8 +29,8 @@ def words(groups: list[Group], shared: SharedState, rule: Rule) -> str:
     if not clock.step:
         return f"{title} has taken no step yet. It examines the weights at its first."
     lines = [f"{title}, after step {clock.step:,.0f}{f' of {total:,}' if total else ''}."]
-    for part in active_parts(shared, rule):
-        state = load(shared, part, rule)
+    states, merged, _ = active_parts(shared, rule)
+    for part, state in states.items():
         what, why = rule.describe(part, state, clock)
         if rule.rate(state, clock) >= shared["max_lr"]:
             why = "max_lr sets it"
@@ -38,7 +38,8 @@ def words(groups: list[Group], shared: SharedState, rule: Rule) -> str:
             why = "min_lr sets it"
         elif not shared["adapt"]:
             why = "set_adapting holds it"
-        rate, count = _rate(groups, shared, rule, state), shared["tensors"][part]
+        rate = _rate(groups, shared, rule, state)
+        count = sum(n for name, n in shared["tensors"].items() if merged.get(name, name) == part)
         lines.append(f"{what} ({count} tensor{'s' * (count != 1)}) move at {rate:.2g}: {why}.")
     if clock.factor < 1:
         cause = "Annealing" if clock.factor == annealing(clock.step, total) else "The scheduler"

@@ -20,7 +20,7 @@ from adlr.state.shared import SharedState, active_parts, load, move, run_of, sto
 from adlr.tensors import hardware, shards
 from adlr.tensors.buckets import Bucket, Group, device_of
 from adlr.tensors.reductions import squared_gradient
-from adlr.tensors.scalars import Flag, Scalar, magnitude, minimum, ratio, read, total, where
+from adlr.tensors.scalars import Flag, Scalar, choose, magnitude, minimum, ratio, read, total, where
 
 
 class Reading(Enum):
@@ -46,6 +46,7 @@ class Attempt(NamedTuple):
     before: schedule.Clock
     run: Run
     states: dict[str, Any]  # the rule's, by part
+    following: dict[str, Tensor]  # whether these parts count and move as their leaders' weights
     due: Flag  # whether the rule measures
 
 
@@ -113,14 +114,16 @@ class RuleOptimizer(Optimizer):
         """Returns False, having changed nothing, if any rank has parameters to admit first."""
         keeper, groups = self._keeper, self.param_groups
         rule, direction = keeper.rule, keeper.direction
-        buckets = keeper.roster.buckets(groups, self.state, direction.takes_sparse)
-        if not (buckets or keeper.shard_group):  # a rank with no gradient must still join the rest
-            return buckets is not None
-
         # A recorded step runs no Python when it is replayed, so it always measures, then masks.
         recorded = hardware.is_recorded(device)
         reading = self._reading(shared, device, recorded)
         on_host = reading is not Reading.NEVER
+        states, merged, following = active_parts(shared, rule, on_host)
+        keeper.roster.merge({rule.parts.index(k): rule.parts.index(v) for k, v in merged.items()})
+        buckets = keeper.roster.buckets(groups, self.state, direction.takes_sparse)
+        if not (buckets or keeper.shard_group):  # a rank with no gradient must still join the rest
+            return buckets is not None
+
         before = load(shared, "clock", rule, on_host)
         lrs = schedule.read_lrs(groups, None if on_host else device)
         clock, level = schedule.tick(before, groups, lrs, shared["total_steps"])
@@ -129,7 +132,8 @@ class RuleOptimizer(Optimizer):
             rule,
             before,
             run_of(shared, clock, direction, groups),
-            {part: load(shared, part, rule, on_host) for part in active_parts(shared, rule)},
+            states,
+            following,
             shared["adapt"] and rule.due(step - shared["admitted"], direction),
         )
         assignments = []
@@ -156,10 +160,7 @@ class RuleOptimizer(Optimizer):
         for part, measurement in measurements:
             moving = valid if len(verdict.sums) == 1 else valid & (verdict.sums[part][0] > 0)
             measurement.remember(verdict.paced[part], moving & attempt.due)
-        rates = {k: attempt.run.applied(rule.rate(v, clock)) for k, v in verdict.paced.items()}
-        kept = {k: rule.momentum_share(v, attempt.run) for k, v in verdict.paced.items()}
-        moves = [Move(m.bucket, rates[m.part] * m.share, kept[m.part]) for m in assignments]
-        direction.apply(moves, valid)
+        direction.apply(_moves(attempt, verdict, assignments), valid)
         if shared["average"]:
             age, anneals = clock.step - shared["averaged_since"], bool(shared["total_steps"])
             weight = where(valid, weight_of_step(age, clock.factor, anneals), 0.0)
@@ -264,8 +265,21 @@ def _judge(attempt: Attempt, numbers: Sequence[Scalar]) -> Verdict:
     sums = {k: list(numbers[width * i : width * (i + 1)]) for i, k in enumerate(attempt.states)}
     finite = magnitude(total(numbers)) < math.inf
     valid = finite & (total(numbers[:: width or 1]) > 0)
+    for part, follows in attempt.following.items():
+        pairs = zip(sums[leader := rule.leaders[part]], sums[part], strict=True)
+        sums[leader] = [theirs + follows * own for theirs, own in pairs]
     paced = {k: rule.pace(v, sums[k][0], attempt.run) for k, v in attempt.states.items()}
+    for part, follows in attempt.following.items():
+        paced[part] = choose(follows, paced[rule.leaders[part]], paced[part])
     return Verdict(finite, valid, sums, paced)
+
+
+def _moves(attempt: Attempt, verdict: Verdict, assignments: list[Assignment]) -> list[Move]:
+    rule, run, paced = attempt.rule, attempt.run, verdict.paced
+    rates = {k: run.applied(rule.rate(v, run.clock)) for k, v in paced.items()}
+    momenta = {k: rule.momentum_share(v, run) for k, v in paced.items()}
+    decays = {k: rule.decay_share(v) if k in rule.leaders else 1.0 for k, v in paced.items()}
+    return [Move(b, rates[k] * share, momenta[k], decays[k]) for b, k, share in assignments]
 
 
 def _conclude(
@@ -284,5 +298,7 @@ def _conclude(
         squared, *measured = verdict.sums[part]
         new = paced if due is False else rule.advance(paced, measured, attempt.run)
         if isinstance(due, Tensor):
-            new = rule.State(*[where(due, a, b) for a, b in zip(new, paced, strict=True)])
-        store(shared, part, new, valid & (squared > 0))  # a part frozen again keeps its rate
+            new = choose(due, new, paced)
+        moved = valid & (squared > 0)  # a part frozen again keeps its rate
+        follows = attempt.following.get(part)
+        store(shared, part, new, moved if follows is None else moved & ~follows)

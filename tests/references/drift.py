@@ -1,4 +1,7 @@
-"""The drift rule, as docs/rules.md states it, for a chain of fresh or of trained layers."""
+"""The drift rule, as docs/rules.md states it, for a chain of fresh or of trained layers.
+
+It holds until a head leaves.
+"""
 
 from itertools import count
 from math import gcd
@@ -34,7 +37,8 @@ class Drift:
         if muon and trained:
             self.reach = max(self.reach, 1.5 / np.sqrt(sum(min(w.shape) for w in matrices)))
         self.least, self.most, self.drop, self.straight = self.size, 0, 0, -1
-        self.lone = len(weights) == 2
+        self.lone, self.head_leaves = len(weights) == 2, False
+        self.has_head = not self.lone and len(weights[-2]) == 1
         if self.lone:
             self.reach, self.most = np.inf, 4 * self.size
         self.x = min(self.reach, 0.05) * (0.25 if trained else 1)
@@ -126,8 +130,11 @@ class Drift:
             shares = self.sample(map(np.full_like, self.weights, self.shares, strict=True))
             speed = min(1, np.linalg.norm(moved) / np.linalg.norm(shares) / self.path)
             self.coherence += a * (speed / self.noise(k) - self.coherence)
-            self.drop -= g @ moved
-            confirmed = np.clip(g @ (self.anchor - w) / self.drop, -1, 1) if self.drop > 0 else -1
+            masks = [np.full(v.shape, v is self.weights[-2]) for v in self.weights]
+            watched = g * (self.sample(masks) > 0) if self.has_head else g
+            self.drop -= watched @ moved
+            along = watched @ (self.anchor - w)
+            confirmed = np.clip(along / self.drop, -1, 1) if self.drop > 0 else -1
             self.straight += a * (confirmed - self.straight)
             roots = self.sample([np.ones_like(weight) for weight in self.weights])
             distance = np.abs(self.anchor - w) @ (g**2 / roots) / (shares @ (g**2 / roots))
@@ -144,7 +151,11 @@ class Drift:
         self.w, self.g, self.path = w, g, 0.0
 
     def resize(self, distance, left):
-        late = min(self.warmed, self.peak) >= 1 and (self.lone or self.t > 80)
+        warmed = min(self.warmed, self.peak) >= 1
+        if self.has_head:
+            self.head_leaves = self.straight > 0.9 and (warmed or self.most > 4 * self.size)
+            return
+        late = warmed and (self.lone or self.t > 80)
         far = late and not self.trained and self.left > 0.4 and self.straight > 0.9
         grown = far * min(2 * self.size, 4 * distance)
         self.most = max(self.most, grown)

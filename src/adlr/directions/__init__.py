@@ -17,6 +17,12 @@ class Move(NamedTuple):
     bucket: Bucket
     lr: Scalar
     momentum_share: Scalar = 1.0  # a factor on the momentum; SGD, whose unit it is, ignores it
+    decay_share: Scalar = 1.0  # a factor on a decoupled weight decay
+
+    @property
+    def weight_decay(self) -> Scalar:
+        decay = float(self.bucket.group["weight_decay"])
+        return decay and decay * self.decay_share
 
 
 class Direction:

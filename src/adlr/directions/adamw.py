@@ -24,10 +24,11 @@ class AdamW(Direction):
         return float(group["betas"][0])
 
     def update(self, move: Move, valid: Flag) -> None:
-        bucket, lr, share = move
-        group, decay = bucket.group, float(bucket.group["weight_decay"])
-        if rounding.is_compensated(bucket):  # the kernel does not see the weights then
-            rounding.decay(bucket, where(valid, lr, 0.0) * decay if decay else 0.0)
+        bucket, lr, share, _ = move
+        group, decay = bucket.group, move.weight_decay
+        # The kernel takes no tensor for the decay, and does not see compensated weights.
+        if isinstance(decay, Tensor) or (decay and rounding.is_compensated(bucket)):
+            rounding.decay(bucket, where(valid, lr, 0.0) * decay)
             decay = 0.0
         tensors = rounding.targets(bucket), bucket.local(bucket.grads)
         buffers = map(bucket.buffers, ("exp_avg", "exp_avg_sq", "step"))

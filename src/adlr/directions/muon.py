@@ -55,12 +55,15 @@ class Muon(AdamW):
             yield from alike.chunks(max(one_for_each_rank, STACK if first.is_cpu else GPU_CHUNK))
 
     def update(self, move: Move, valid: Flag) -> None:
-        bucket, lr, share = move
+        bucket, lr, share, _ = move
         if "exp_avg" in bucket.states[0]:
             super().update(move, valid)
         else:
             beta, stacked = share * bucket.group["momentum"], self._is_stack(bucket.params[0])
-            _update_alike(bucket, stacked, where(valid, lr, 0.0), beta, valid)
+            lr = where(valid, lr, 0.0)
+            if bucket.group["weight_decay"]:
+                rounding.decay(bucket, lr * move.weight_decay)
+            _update_alike(bucket, stacked, lr, beta, valid)
 
     def _is_stack(self, param: Tensor) -> bool:
         return param.ndim == 3 and self.stacks.get(param, looks_stacked(param))
@@ -77,8 +80,6 @@ def _update_alike(bucket: Bucket, stacked: bool, lr: Scalar, beta: Scalar, valid
     joined = torch.stack(ahead) if len(ahead) > 1 else ahead[0][None]
     matrices = joined.flatten(0, 1) if stacked else joined.flatten(2)
     updates = share_out(orthogonalise, matrices, first).reshape(joined.shape)
-    if decay := bucket.group["weight_decay"]:
-        rounding.decay(bucket, lr * decay)
     targets, size = rounding.targets(bucket), RMS * max(matrices.shape[1:]) ** 0.5
     if not updates.is_cpu and rank_count(first) == 1:  # one launch adds all if the dtypes agree
         updates = updates.to(targets[0].dtype)

@@ -26,7 +26,7 @@ class Sgd(Direction):
         return float(group["momentum"])
 
     def update(self, move: Move, valid: Flag) -> None:
-        bucket, lr, _ = move
+        bucket, lr = move.bucket, move.lr
         group, grads, l2 = bucket.group, bucket.local(bucket.grads), self.l2(bucket.group)
         if l2 and rounding.is_compensated(bucket):  # the kernel does not see the weights then
             grads, l2 = bucket.gradients(l2), 0.0

@@ -9,7 +9,7 @@ from adlr.tensors.scalars import Flag, where
 
 class Velocity(Sgd):
     def update(self, move: Move, valid: Flag) -> None:
-        bucket, lr, _ = move
+        bucket, lr = move.bucket, move.lr
         for chunk in bucket.chunks():
             velocities = chunk.buffers("momentum_buffer")
             grads = either(valid, chunk.gradients(self.l2(bucket.group)), velocities)

@@ -106,6 +106,8 @@ class Wrapped(Direction):
         if move and self._is_adam():
             first, second = group["betas"]
             settings["betas"] = first * float(move.momentum_share), second
+        if move and group.get("weight_decay") and not self.l2(group):
+            settings["weight_decay"] = float(move.weight_decay)
         return settings
 
     def _is_adam(self) -> bool:

@@ -52,6 +52,7 @@ class Rule(Protocol):
     name: ClassVar[str]
     parts: ClassVar[tuple[str, ...]]  # the kinds of weights that each have a rate of their own
     split_from: ClassVar[dict[str, str]]  # a part whose lower `lr` than this other's still slows it
+    leaders: ClassVar[dict[str, str]]  # a part that is one with this other while it `follows`
     State: ClassVar[Any]  # one part's named tuple of numbers, `rate` and `signal` among them
     sums: ClassVar[int]  # how many numbers `measure` returns
     holds_next_rate: ClassVar[bool]  # between steps, or else the last one
@@ -101,6 +102,12 @@ class Rule(Protocol):
     def momentum_share(self, state: Any, run: Run) -> Scalar:
         """How much of its momentum the part keeps, from 0 to 1."""
 
+    def decay_share(self, state: Any) -> Scalar:
+        """How much of its weight decay a part that has a leader keeps, from 0 to 1."""
+
+    def follows(self, state: Any, leader: Any) -> Flag:
+        """Whether a part counts and moves as its leader's own weights do, while its state rests."""
+
     def describe(self, part: str, state: Any, clock: Clock) -> tuple[str, str]:
         """For a user: what a part's weights are, and what sets their rate."""
 
@@ -110,6 +117,7 @@ class OneRate:
 
     parts: ClassVar[tuple[str, ...]] = ("all",)
     split_from: ClassVar[dict[str, str]] = {}
+    leaders: ClassVar[dict[str, str]] = {}
     holds_next_rate: ClassVar[bool] = True
     starts_at_lr: ClassVar[bool] = True
     sampled: ClassVar[tuple[str, ...]] = ()
@@ -140,6 +148,12 @@ class OneRate:
 
     def momentum_share(self, state: Any, run: Run) -> Scalar:
         return 1.0
+
+    def decay_share(self, state: Any) -> Scalar:
+        return 1.0
+
+    def follows(self, state: Any, leader: Any) -> Flag:
+        return False
 
     def describe(self, part: str, state: Any, clock: Clock) -> tuple[str, str]:
         return "All weights", f"the agreement of gradients, now {state.signal:.2g}, moves it"

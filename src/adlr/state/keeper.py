@@ -219,14 +219,15 @@ class Keeper:
         own = []
         for (param, group), part in zip(training.items(), parts, strict=True):
             self.roster.parts[param], states[param][PART] = part, torch.tensor(part)
-            own.append((part, is_matrix(param), float(announced_lr(group))))
+            own.append((rule.parts[part], is_matrix(param), float(announced_lr(group))))
         everyone = shards.from_every_rank(own, shard_group)
-        several = len({part for part, _, _ in everyone}) > 1
+        led = {name: rule.leaders.get(name, name) for name in rule.parts}
+        several = len({led[part] for part, _, _ in everyone}) > 1
         fastest = max(float(announced_lr(group)) for group in optimizer.param_groups)
-        for index, (name, state) in enumerate(zip(rule.parts, after, strict=True)):
-            shared["tensors"][name] = sum(part == index for part, _, _ in everyone)
-            kin = name, rule.split_from.get(name)
-            inside = [(matrix, lr) for part, matrix, lr in everyone if rule.parts[part] in kin]
+        for name, state in zip(rule.parts, after, strict=True):
+            shared["tensors"][name] = sum(part == name for part, _, _ in everyone)
+            kin = led[name], rule.split_from.get(name)
+            inside = [(matrix, lr) for part, matrix, lr in everyone if led[part] in kin]
             # The rule sets the ratio between parts, so a slow group for a body must not add to it.
             top = max(inside, default=(False, 0.0))[1]
             shared["top_share"][name] = top / fastest if several and top else 1.0

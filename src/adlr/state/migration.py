@@ -47,10 +47,15 @@ def _completed(saved: Any, rule: Rule) -> SharedState:
 
 
 def _renewed(numbers: Any) -> Any:
-    """Format 2 began with a fixed `target`, and with a `pull` that is now worked out."""
-    if not (isinstance(numbers, dict) and "pull" in numbers):
+    """Format 2 once had a fixed `target`, a `pull` that is now worked out, and `one_head`."""
+    if not isinstance(numbers, dict):
         return numbers
-    return {k: v for k, v in numbers.items() if k != "pull"} | {"slack": -numbers["target"]}
+    renewed = {k: v for k, v in numbers.items() if k not in ("pull", "one_head")}
+    if "pull" in numbers:
+        renewed["slack"] = -numbers["target"]
+    if "one_head" in numbers and numbers["weights"]:  # none was split off, so none will leave
+        renewed["has_heads"] = 1 - numbers["one_head"]
+    return renewed
 
 
 def from_plain_optimizer(

@@ -1,5 +1,6 @@
 """The parameters that have state, and which bucket each goes into."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ type Signature = tuple[torch.Size, torch.dtype, torch.device]
 
 
 class Roster:
+    _merged: Mapping[int, int] = {}
+
     def __init__(self) -> None:
         self.signatures: dict[Tensor, Signature] = {}  # at the time that their state was made
         self.parts: dict[Tensor, int] = {}  # as in their state, which a GPU may hold
@@ -20,6 +23,12 @@ class Roster:
     def forget(self) -> None:
         self._key: list[Any] = []
         self._sorted: list[Bucket] | None = None
+
+    def merge(self, merged: Mapping[int, int]) -> None:
+        """Puts some parts into the buckets of others, since each bucket has a fixed cost."""
+        if merged != self._merged:
+            self._merged = merged
+            self.forget()
 
     def buckets(
         self, groups: list[Group], states: dict[Tensor, Buffers], takes_sparse: bool
@@ -59,9 +68,12 @@ class Roster:
                         f"a parameter of shape {tuple(shape)} has a gradient of shape "
                         f"{tuple(grad.shape)}: after resizing it, set its grad to None"
                     )
+                part = self._merged.get(part, part)
                 kind = index, device, dtype, placement(param), part, grad.is_sparse, *sorted(state)
                 if (bucket := buckets.get(kind)) is None:
-                    bucket = buckets[kind] = Bucket(group, index, part, [], [], [], grad.is_sparse)
+                    bucket = buckets[kind] = Bucket(
+                        group, index, part, [], [], [], grad.is_sparse, self.parts
+                    )
                 bucket.params.append(param)
                 bucket.states.append(state)
         return list(buckets.values())

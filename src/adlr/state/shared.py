@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import asdict
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -87,8 +87,26 @@ def override(shared: SharedState, given: Mapping[str, Any], rule: Rule) -> None:
     shared["min_lr"] = float(given.get("min_lr", min(shared["min_lr"], shared["max_lr"])))
 
 
-def active_parts(shared: SharedState, rule: Rule) -> list[str]:
-    return [name for name in rule.parts if shared["tensors"][name]]
+class Parts(NamedTuple):
+    """The parts that have weights. One that is known to follow its leader is merged into it."""
+
+    states: dict[str, Any]  # the rule's, for those that are not merged
+    merged: dict[str, str]  # the others, with their leaders
+    following: dict[str, Tensor]  # for those of which only the device knows whether they follow
+
+
+def active_parts(shared: SharedState, rule: Rule, on_host: bool = True) -> Parts:
+    parts = Parts({}, {}, {})
+    for name in [name for name in rule.parts if shared["tensors"][name]]:
+        state, leader = load(shared, name, rule, on_host), rule.leaders.get(name, "")
+        follows = leader in parts.states and rule.follows(state, parts.states[leader])
+        if isinstance(follows, Tensor):
+            parts.following[name] = follows
+        elif follows:
+            parts.merged[name] = leader
+            continue
+        parts.states[name] = state
+    return parts
 
 
 def run_of(shared: SharedState, clock: Clock, direction: Direction, groups: list[Group]) -> Run:

@@ -1,6 +1,6 @@
 """Parameters sorted into lists that one kernel can take."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ class Bucket(NamedTuple):
     grads: list[Tensor]
     states: list[Buffers]
     sparse: bool  # whether the gradients are
+    parts: Mapping[Tensor, int] = {}  # each parameter's own, which may be merged into `part`
 
     def buffers(self, name: str) -> list[Tensor]:
         return self.local([state[name] for state in self.states])
@@ -66,6 +67,7 @@ class Bucket(NamedTuple):
             [self.grads[i] for i in indices],
             [self.states[i] for i in indices],
             self.sparse,
+            self.parts,
         )
 
 

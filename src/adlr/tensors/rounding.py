@@ -35,7 +35,7 @@ def decay(bucket: Bucket, amount: Scalar) -> None:
     """Takes this share of each weight off it."""
     if not is_compensated(bucket):
         scale(targets(bucket), 1 - amount)
-    elif isinstance(amount, Tensor) or amount:
+    else:
         add_scaled(targets(bucket), bucket.local(bucket.params), -amount)
 
 

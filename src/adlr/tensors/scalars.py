@@ -5,7 +5,7 @@ Python runs when it is replayed.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -75,3 +75,9 @@ def write(numbers: Tensor, values: Sequence[Scalar], valid: Flag) -> None:
     """Stores the values where `valid` holds, in place, as a CUDA graph needs."""
     new = [v if isinstance(v, Tensor) else numbers.new_full((), v) for v in values]
     numbers.copy_(torch.as_tensor(where(valid, torch.stack(new), numbers)))
+
+
+def choose[Numbers: tuple[Scalar, ...]](flag: Flag, a: Numbers, b: Numbers) -> Numbers:
+    """`where` for two named tuples."""
+    kind: Callable[..., Numbers] = type(a)
+    return kind(*[where(flag, *pair) for pair in zip(a, b, strict=True)])

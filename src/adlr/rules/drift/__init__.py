@@ -12,15 +12,15 @@ from torch import Tensor
 
 from adlr.directions import Direction
 from adlr.rules import Measurement, Run
-from adlr.rules.drift import chase, size, steering, survey
+from adlr.rules.drift import admission, chase, heads, steering
 from adlr.rules.drift.sample import SAMPLE, SHAPE, Sample, new_past
-from adlr.rules.drift.state import DriftState, begin, catch_up, pull
+from adlr.rules.drift.state import DriftState, catch_up, decay_share, pull
 from adlr.schedule import Clock
 from adlr.tensors.buckets import Bucket, Buffers
 from adlr.tensors.kernels import scale
-from adlr.tensors.matrices import is_matrix, is_vocabulary
+from adlr.tensors.matrices import is_vocabulary
 from adlr.tensors.scalars import Flag, Scalar, minimum
-from adlr.tensors.shards import from_every_rank, is_flat_shard
+from adlr.tensors.shards import is_flat_shard
 
 SPARSEST = 17  # steps between measurements, in the end; a prime, so as not to beat with epochs
 THINNING = 25  # steps after which that interval grows by one
@@ -31,6 +31,7 @@ DESCRIPTIONS = {
     "trained": "Weights taken as trained",
     "adapters": "Weights taken as low-rank adapters",
     "tables": "Weights taken as fresh embedding tables",
+    **dict.fromkeys(heads.LEADERS, "Weights taken as a head with far to go"),
 }
 
 
@@ -39,10 +40,11 @@ class Drift:
     pretrained: bool | None = None
 
     name: ClassVar[str] = "drift"
-    parts: ClassVar[tuple[str, ...]] = survey.PARTS
+    parts: ClassVar[tuple[str, ...]] = admission.PARTS
     split_from: ClassVar[dict[str, str]] = {"tables": "fresh"}
+    leaders: ClassVar[dict[str, str]] = heads.LEADERS
     State: ClassVar[Any] = DriftState
-    sums: ClassVar[int] = 11
+    sums: ClassVar[int] = 13
     holds_next_rate: ClassVar[bool] = False
     starts_at_lr: ClassVar[bool] = False
     buffer_names: ClassVar[tuple[str, ...]] = (SAMPLE, SHAPE)
@@ -76,30 +78,9 @@ class Drift:
         adapting: bool,
         shard_group: dist.ProcessGroup | None,
     ) -> tuple[list[int], list[DriftState]]:
-        own = survey.examine(members, orthogonal)
-        everyone = from_every_rank(own, shard_group)
-        parts = survey.sort(everyone, self.pretrained)
-        gentle = not any(f.matrix and part == survey.FRESH for f, part in parts.items())
-        shapes = from_every_rank([tuple(w.shape) for w in frozen if is_matrix(w)], shard_group)
-        # A rate with no weights behind it was handed over.
-        old = 0.0 if any(state.weights for state in states) else states[0].rate
-        states = [DriftState(peak_factor=1.0)] * len(states) if old else list(states)
-        body = survey.body(everyone, parts, shapes)
-        extents = {
-            part: survey.extent([f for f in everyone if parts[f] == part], part, shapes)
-            for part in {*parts.values()}
-        }
-        gained = {part for facts, part in parts.items() if facts.part is None}
-        # A layer that was alone begins afresh, since its jitter now reaches other weights.
-        for part in gained | {part for part in extents if states[part].outputs}:
-            careful = any(e.repeated for e in extents.values()) if part == survey.FRESH else gentle
-            begun = begin(part, extents[part], careful, part == body, adapting)
-            if extents.keys() == {survey.FRESH} and (outputs := survey.lone_outputs(everyone)):
-                begun = size.begin_alone(begun, outputs)
-            states[part] = begun._replace(peak_factor=states[part].peak_factor)
-            if old:
-                states[part] = states[part]._replace(rate=old, handed_over=old, warmed=1.0)
-        return [parts[facts] for facts in own], states
+        return admission.admit(
+            members, frozen, states, orthogonal, self.pretrained, adapting, shard_group
+        )
 
     def due(self, step: Scalar, direction: Direction) -> Flag:
         """Two steps in a row show the length of one, if that is not known."""
@@ -122,6 +103,12 @@ class Drift:
 
     def momentum_share(self, state: DriftState, run: Run) -> Scalar:
         return chase.momentum_share(state, run)
+
+    def decay_share(self, state: DriftState) -> Scalar:
+        return decay_share(state)
+
+    def follows(self, state: DriftState, leader: DriftState) -> Flag:
+        return leader.heads_are_far + state.apart == 0
 
     def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
         signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"
@@ -166,6 +153,10 @@ def _measure(bucket: Bucket, share: Scalar, direction: Direction) -> Measurement
     steepness = g.square()
     sums += [steepness @ weighted_behind.abs(), steepness @ counts * share]
     sums += [past.fraction @ live, past.fraction.sum()]
+    spans = sample.spans([bucket.parts[param] >= heads.FIRST for param in bucket.params])
+    nothing = count.new_zeros(())
+    for way in (weighted_behind, weighted_moved):
+        sums.append(sum([way[span] @ g[span] for span in spans], nothing))
 
     def remember(state: DriftState, valid: Flag) -> None:
         sample.remember(pull(state), valid)

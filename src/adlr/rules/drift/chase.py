@@ -17,9 +17,11 @@ def observe(state: DriftState, steps: Scalar, run: Run) -> DriftState:
     return state._replace(chase=where(state.warmed < 1, 0.0, clamp(0.0, state.chase + change, 1.0)))
 
 
-def ceiling_share(state: DriftState) -> Scalar:
+def ceiling_share(state: DriftState, run: Run) -> Scalar:
     """A player that outruns the other collapses, however well the signal speaks of its rate."""
-    return maximum(tuned.FLOOR, 1 - state.chase)
+    # A head that has left no longer shows its lag here, by which a value network guards a policy.
+    unseen = state.heads_were_far if _can_tell(run) else 0.0
+    return maximum(tuned.FLOOR, 1 - maximum(state.chase, unseen))
 
 
 def momentum_share(state: DriftState, run: Run) -> Scalar:
@@ -41,10 +43,15 @@ def _chase_now(state: DriftState, run: Run) -> Scalar:
 
 
 def _strength(state: DriftState, run: Run) -> Scalar:
-    if run.step_size is None or not run.step_size_is_known:  # it takes Adam's or Muon's momentum
+    if not _can_tell(run):
         return 0.0
     low, high = tuned.CHASE
     return state.fresh * state.damped * clamp(0.0, (state.slope_left - low) / (high - low), 1.0)
+
+
+def _can_tell(run: Run) -> bool:
+    """It takes Adam's or Muon's momentum."""
+    return run.step_size is not None and run.step_size_is_known
 
 
 def _can_cut(state: DriftState, run: Run) -> Flag:

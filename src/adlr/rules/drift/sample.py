@@ -4,6 +4,7 @@ It is every k-th weight of each tensor in logical order, so neither the memory l
 sharding can change it. Its size is bounded, and every rank holds the whole sample of a DTensor.
 """
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -60,6 +61,11 @@ class Sample:
         for group in shards.process_groups(bucket.params[0]):
             both = shards.all_reduce(torch.stack([self.weights, self.gradients]), group)
             self.weights, self.gradients = both.unbind()
+
+    def spans(self, chosen: list[bool]) -> list[slice]:
+        """Where the entries of the chosen parameters are."""
+        ends = zip(accumulate(self._lengths), self._lengths, chosen, strict=True)
+        return [slice(end - length, end) for end, length, wanted in ends if wanted]
 
     def remember(self, pull: Scalar, valid: Flag) -> None:
         """Makes this the last measurement, and pulls the anchor toward it."""

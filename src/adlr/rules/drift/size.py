@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from adlr.rules import Run
 from adlr.rules.drift import tuned
-from adlr.rules.drift.state import DriftState, erasing_rate, pull
+from adlr.rules.drift.state import DriftState, begin, erasing_rate, pull
+from adlr.rules.drift.survey import FRESH, Facts, extent
 from adlr.tensors.scalars import (
     Flag,
     Scalar,
@@ -30,7 +31,7 @@ class Travel(NamedTuple):
     """What one measurement shows of the way that the weights have come."""
 
     distance: Scalar  # from the anchor, as a root mean square
-    steep_distance: Scalar  # weighted by squared gradients, since a head may travel alone
+    steep_distance: Scalar  # weighted by squared gradients, since a layer may travel alone
     drop: Scalar  # in the loss over that distance, by the newest gradient
     last_drop: Scalar  # the same since the last measurement
     slope_left: Scalar
@@ -42,6 +43,12 @@ def begin_alone(state: DriftState, outputs: int) -> DriftState:
     return state._replace(outputs=float(outputs), reach=UNBOUNDED, relative_rate=tuned.START)
 
 
+def begin_head(head: list[Facts]) -> DriftState:
+    """For when it leaves its leader. It is then a fresh lone layer, and has no time to lose."""
+    state = begin(FRESH, extent(head, FRESH, []), gentle=False, body=False, adapting=True)
+    return begin_alone(state, head[0].shape[0])._replace(is_head=1.0, warmed=1.0, slope_left=1.0)
+
+
 def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:
     drop, weight = state.drop + travel.last_drop, pull(state)
     confirmed = where(drop > 0, clamp(-1.0, ratio(travel.drop, drop), 1.0), -1.0)
@@ -50,15 +57,30 @@ def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:
     )
     whole_way = (1 + tuned.TRAIL) * travel.steep_distance  # since the start, at a steady speed
     grown = where(_is_far(state), minimum(whole_way, state.size / tuned.FLOOR), 0.0)
-    # With several heads, one may have far to go while another, such as a policy, has arrived.
-    earned = maximum(state.earned_size, state.one_head * grown)
+    earned = maximum(state.earned_size, grown)
     most = maximum(minimum(earned, LARGEST), _granted_size(state))
+    most = where(state.is_head > 0, LARGEST, most)  # it has left for going straight
     if run.weight_decay:
-        most = minimum(most, erasing_rate(run) / tuned.TOP)
+        most = minimum(most, erasing_rate(state, run) / tuned.TOP)
     # Jitter must not count, or it would feed itself.
     shown = where((state.blank > 0) & (state.agreement > 0), travel.distance, minimum(grown, most))
     size = maximum(_searched_size(state, travel, most, run), shown)
-    return state._replace(size=size, earned_size=earned)
+    return _watch_heads(state._replace(size=size, earned_size=earned), run)
+
+
+def _watch_heads(state: DriftState, run: Run) -> DriftState:
+    """Heads leave when they go straight, and one that arrives with little growth comes back."""
+    ample = tuned.LONE_GROWTH * state.least_size
+    # In a warm-up any head may go straight, so it then takes a large first gradient too. Steps of
+    # unknown size begin too short to tell even then.
+    telling = (state.warmed >= 1) | ((_granted_size(state) > ample) & run.step_size_is_known)
+    far = where(telling & (state.straightness > tuned.STRAIGHT), state.has_heads, 0.0)
+    apart = (state.slope_left > tuned.UNFINISHED) | (maximum(state.size, state.earned_size) > ample)
+    return state._replace(
+        heads_are_far=far,
+        heads_were_far=maximum(state.heads_were_far, far),
+        apart=where(apart, 1.0, 0.0),
+    )
 
 
 def _is_far(state: DriftState) -> Flag:
@@ -68,7 +90,8 @@ def _is_far(state: DriftState) -> Flag:
     """
     straight = state.straightness > tuned.STRAIGHT
     still = ((state.age > tuned.PATIENCE) | (state.outputs > 0)) & (state.warmed >= 1)
-    return (state.fresh > 0) & straight & still & (state.slope_left > tuned.UNFINISHED)
+    grows = (state.fresh > 0) & (state.has_heads == 0)
+    return grows & straight & still & (state.slope_left > tuned.UNFINISHED)
 
 
 def _granted_size(state: DriftState) -> Scalar:
@@ -84,7 +107,10 @@ def _searched_size(state: DriftState, travel: Travel, most: Scalar, run: Run) ->
     if not run.step_size_is_known:  # its measure goes astray once the layer has arrived
         return state.size
     # Steps that shrink as the gradient vanishes leave the slope too, but no higher rate is due.
-    left = maximum(0.0, travel.slope_left) * minimum(1.0, travel.coherence)
+    left = maximum(0.0, travel.slope_left)
+    # Nor is a lower one for a head, whose clipped gradient shrinks as that of the body grows.
+    least = state.is_head * minimum(left, tuned.UNFINISHED)
+    left = maximum(left * minimum(1.0, travel.coherence), least)
     size = minimum(state.size * exp(left - tuned.UNFINISHED), most)
     unfinished = (state.warmed < 1) | (state.slope_left > tuned.UNFINISHED)
     searching = (state.outputs > 0) & (state.measured_at > 0) & unfinished

@@ -23,7 +23,8 @@ class DriftState(NamedTuple):
     size: Scalar = 0.0
     outputs: Scalar = 0.0  # of a lone layer, or else 0
     least_size: Scalar = 0.0  # which it began with
-    one_head: Scalar = 0.0  # 1 or 0
+    has_heads: Scalar = 0.0  # 1 or 0
+    is_head: Scalar = 0.0  # 1 or 0
     reach: Scalar = 0.0  # the relative ceiling that width and depth allow
     sgd_reach: Scalar = 0.0  # a further bound for SGD
     slack: Scalar = 0.0
@@ -42,6 +43,9 @@ class DriftState(NamedTuple):
     measured_at: Scalar = 0.0  # the age at the last measurement,
     path: Scalar = 0.0  # the sum of the steps allowed since, but for the last one,
     last_step: Scalar = 0.0  # which no measurement has seen
+    heads_are_far: Scalar = 0.0  # 1 or 0, for those that follow,
+    heads_were_far: Scalar = 0.0  # and whether they ever were
+    apart: Scalar = 0.0  # 1 for a head that is still on its way or has grown, or else 0
     warmed: Scalar = 0.0  # from 0 to 1 over the warm-up
     exempt: Scalar = 0.0  # 1 while a part that began under a hold warms up regardless
     # Running means.
@@ -93,7 +97,6 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
         weights=float(extent.weights),
         size=extent.size,
         least_size=extent.size,
-        one_head=float(extent.heads <= 1),
         reach=reach,
         sgd_reach=sgd_reach,
         fresh=float(part == FRESH),
@@ -125,6 +128,11 @@ def warm_up_steps(run: Run) -> Scalar:
     return tuned.WARM_UP * sqrt(minimum(run.length, tuned.HORIZON))
 
 
-def erasing_rate(run: Run) -> Scalar:
+def decay_share(state: DriftState) -> Scalar:
+    """A head that has grown stands for a scale on the outputs, which no decay should shrink."""
+    return where(state.is_head > 0, ratio(state.least_size, state.size), 1.0)
+
+
+def erasing_rate(state: DriftState, run: Run) -> Scalar:
     """The rate at which the weight decay, if there is one, undoes a warm-up's learning."""
-    return 1 / (run.weight_decay * warm_up_steps(run))
+    return 1 / (run.weight_decay * decay_share(state) * warm_up_steps(run))

@@ -7,6 +7,7 @@ from adlr.rules.drift.state import DriftState, catch_up, decay_of, erasing_rate,
 from adlr.rules.drift.step_size import UNKNOWN_STEP_SIZE, allowance, gauge
 from adlr.tensors.scalars import (
     Scalar,
+    choose,
     clamp,
     exp,
     lerp,
@@ -46,7 +47,7 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     rate, allowed = taken * unit, taken * size * decay
     if not run.step_size_is_known:
         if run.weight_decay:  # in other units, a rate can be so high that this erases the weights
-            rate = minimum(rate, erasing_rate(run))
+            rate = minimum(rate, erasing_rate(state, run))
         allowed = run.applied(rate * catch_up(state, run.clock))
     paced = state._replace(
         rate=rate,
@@ -71,13 +72,13 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     )
     if run.adapting:
         return paced
-    held = DriftState(*[where(state.exempt > 0, *pair) for pair in zip(paced, state, strict=True)])
-    return held._replace(was_held=1.0)
+    return choose(state.exempt > 0, paced, state)._replace(was_held=1.0)
 
 
 def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     """Takes in a measurement, and moves the relative rate by its signal."""
-    along, uphill, bend, away, moved, gauged, count, steep_away, steepness, live, tensors = sums
+    along, uphill, bend, away, moved, gauged, count, steep_away, steepness = sums[:9]
+    live, tensors, heads_along, heads_uphill = sums[9:]
     first, age = state.measured_at == 0, minimum(state.age, tuned.HORIZON)
     steps, weight = maximum(1.0, state.age - state.measured_at), pull(state)
 
@@ -86,7 +87,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     jitter = where(first, 0.0, lerp(state.jitter, bend / spent, weight))
     signal = where(jitter > 0, ratio(agreement, jitter), where(agreement < 0, -1.0, 1.0))
     slope_left = ratio(-uphill, maximum(magnitude(uphill), magnitude(bend - uphill)))
-    usually_left = where(first, 0.0, lerp(state.slope_left, slope_left, weight))
+    usually_left = where(first, state.slope_left, lerp(state.slope_left, slope_left, weight))
     state = chase.observe(state._replace(slope_left=usually_left), steps, run)
 
     distance, speed_of_noise = sqrt(ratio(moved, gauged)), _speed_of_noise(steps, run)
@@ -106,7 +107,9 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     error = where(first, 0.0, clamp(-1.0, signal - target, 1.0))
     floor = maximum(state.relative_floor, tuned.FLOOR * state.relative_rate)
     distances = sqrt(ratio(away, count)), ratio(steep_away, steepness)
-    travel = Travel(*distances, along, -uphill, slope_left, speed / speed_of_noise)
+    watching = state.has_heads > 0
+    drops = where(watching, heads_along, along), -where(watching, heads_uphill, uphill)
+    travel = Travel(*distances, *drops, slope_left, speed / speed_of_noise)
     state = observe(state._replace(agreement=agreement), travel, run)
     return state._replace(
         signal=signal,
@@ -138,7 +141,9 @@ def _bounded(state: DriftState, run: Run) -> tuple[Scalar, Scalar]:
         reach = minimum(reach, state.sgd_reach * where(state.fresh > 0, damping, 1.0))
     # Under a scheduler's warm-up the signal speaks of a lower rate, and would wind Muon's up.
     top = where((state.orthogonal > 0) & (run.clock.warm_up >= 1), tuned.MUON_TOP, tuned.TOP)
-    ceiling = maximum(chase.ceiling_share(state) * minimum(top, reach * leeway), state.inherited)
+    ceiling = maximum(
+        chase.ceiling_share(state, run) * minimum(top, reach * leeway), state.inherited
+    )
     starts = (state.age == 0) & (state.fresh > 0)
     return where(starts, minimum(state.relative_rate, reach), state.relative_rate), ceiling
 

@@ -24,7 +24,6 @@ DEFAULT_SIZE = 1 / math.e  # of torch's initial weights, over the root of the fa
 BLANK = 0.1  # of that: weights this small say nothing of how far they must go
 REPEATS = 12**2  # ALBERT's 12 uses of one block change alike, so they add up before squaring
 PROJECTIONS = 4  # square matrices in a block's attention
-WIDE, GATES = 16, 4  # a hidden layer this wide may have its outputs split so many ways
 TABLE_ROWS, TABLE_COLUMNS = 256, 4  # an embedding table has more of both: characters make none
 TABLE_SIZE = 0.4  # and weights larger than this; those of a standard normal have 0.53
 
@@ -65,7 +64,6 @@ class Extent(NamedTuple):
     blank: bool  # whether the size is a mere guess
     repeated: bool  # whether the matrices are taken for one block that acts many times
     orthogonal: bool  # whether enough matrices take orthogonal steps for those to set the rate
-    heads: int
 
 
 def examine(
@@ -183,16 +181,6 @@ def lone_outputs(everyone: list[Facts]) -> int:
     return weight[0] if len(weight) > 1 and others == [weight[:1]] else 0
 
 
-def _count_heads(members: list[Facts]) -> int:
-    """Linear layers whose outputs no other takes in, whole or split as gates and attention are."""
-    shapes = [facts.shape for facts in members]
-    inputs = [shape[1] for shape in shapes if len(shape) > 1]
-    taken = {width * share for width in inputs for share in range(1, GATES + 1) if width >= WIDE}
-    taken |= set(inputs) - {1, *inputs[:1]}  # the first takes data, which may be as narrow
-    biased = {shape[0] for shape in shapes if len(shape) == 1}  # which an embedding is not
-    return sum(len(shape) == 2 and shape[0] in biased - taken for shape in shapes)
-
-
 def _is_table(facts: Facts) -> bool:
     """`nn.Embedding` starts as a standard normal, far larger than layers, and rows move rarely."""
     rows, columns, *others = facts.shape
@@ -256,4 +244,4 @@ def extent(members: list[Facts], part: int, frozen: list[Shape]) -> Extent:
     # One in three, as for a single hidden layer between an embedding and a head.
     orthogonal = 3 * sum(facts.orthogonal for facts in matrices) >= len(matrices)
     scales = weights, len(matrices), median, span, rank_span
-    return Extent(*scales, not sizes, uses > 1, orthogonal, _count_heads(members))
+    return Extent(*scales, not sizes, uses > 1, orthogonal)

@@ -1,0 +1,161 @@
+"""The last layers of a regression, which grow toward large targets while the rest does not."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import KINDS, batch, flat, network, through_file, train, trained, wrapping
+from torch import nn
+
+import adlr
+from adlr.rules.drift import heads
+
+DECAYING = [adlr.AdLRAdamW, adlr.AdLRMuon, wrapping(torch.optim.AdamW), KINDS["wrapped"]]
+
+
+def fit(model, optimizer, steps, loss=F.mse_loss, scale=1e4):
+    """Gives the squared error in units of `scale`: 9.9 at the start, and 0.9 for the mean."""
+    dtype = next(model.parameters()).dtype
+    for x, y in map(batch, steps):
+        optimizer.zero_grad()
+        loss(model(x.to(dtype)), scale * (y.to(dtype) + 3)).backward()
+        optimizer.step()
+    x, y = (tensor.to(dtype) for tensor in batch(10**6, 2_000))
+    return F.mse_loss(model(x) / scale, y + 3)
+
+
+def numbers(optimizer):
+    return optimizer.state_dict()["param_groups"][0]["adlr"]["numbers"]
+
+
+def found(model, loss):
+    loss.backward()
+    names, weights = zip(*model.named_parameters(), strict=True)
+    return [names[place] for place in heads.find([*map(heads.examine, weights)])]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "loss", "expected"),
+    [
+        (1, torch.mean, ["2.weight"]),
+        (7, lambda outputs: (outputs - 100).square().mean(), ["2.weight"]),
+        (40, lambda outputs: (outputs - 100).abs().mean(), ["2.weight"]),
+        (40, lambda outputs: (outputs - torch.randn_like(outputs)).square().mean(), []),
+        (2, lambda logits: F.cross_entropy(logits, torch.zeros(32).long()), []),
+    ],
+    ids=["one output", "far targets", "as wide as the rest", "noise", "softmax"],
+)
+def test_a_head_is_a_layer_whose_outputs_are_all_pushed_one_way(outputs, loss, expected):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 40), nn.LayerNorm(40), nn.Linear(40, outputs))
+    assert found(model, loss(model(batch(0)[0]))) == expected
+
+
+@pytest.mark.parametrize(("outputs", "bias"), [(1, True), (1, False), (3, True)])
+def test_a_table_of_one_row_is_no_head(outputs, bias):
+    model = nn.Sequential(nn.Embedding(1, 8), nn.Linear(8, outputs, bias))
+    labels = torch.zeros(4).long()
+    loss = F.cross_entropy(model(labels), labels)
+    assert found(model, loss) == ["1.weight"] * (outputs == 1)
+
+
+def test_further_heads_share_a_part_and_one_with_nothing_to_follow_stays():
+    parts = heads.split_off(["trained"] * 5 + ["fresh"], [1, 2, 3, 4, 5])
+    assert parts == ["trained", *[f"trained head {n}" for n in (1, 2, 3, 3)], "fresh"]
+
+
+def test_a_head_that_is_near_its_targets_changes_nothing(drift_kind, monkeypatch):
+    model, optimizer = trained(drift_kind, 40)
+    monkeypatch.setattr(heads, "find", lambda _: [])
+    plain_model, plain = trained(drift_kind, 40)
+    assert flat(model).equal(flat(plain_model))
+    assert adlr.explain(optimizer) == adlr.explain(plain)
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss])
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_units_that_can_saturate_learn_more_than_the_mean(loss, pretrained):
+    model = network()
+    optimizer = adlr.AdLRAdamW(model, total_steps=400, pretrained=pretrained)
+    assert fit(model, optimizer, range(400), loss) < 0.6
+    assert "head with far to go (1 tensor)" in adlr.explain(optimizer)
+
+
+@pytest.mark.parametrize("build", DECAYING)
+def test_weight_decay_does_not_keep_a_head_from_its_targets(build):
+    model = network()
+    assert fit(model, build(model, total_steps=300, weight_decay=0.1), range(300)) < 1
+
+
+@pytest.mark.parametrize("actions", [1, 2, 12])
+def test_a_value_network_with_far_to_go_does_not_lift_the_rate_of_a_policy_beside_it(actions):
+    value, policy = network(), nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, actions))
+    optimizer = adlr.AdLRAdamW([*value.parameters(), *policy.parameters()], total_steps=200)
+
+    def loss(values, returns):
+        return F.mse_loss(values, returns) + policy(torch.randn(32, 6)).square().mean()
+
+    assert fit(value, optimizer, range(200), loss) < 0.9
+    assert flat(policy).abs().max() < 1
+    assert numbers(optimizer)["fresh"]["size"] == numbers(optimizer)["fresh"]["least_size"]
+
+
+def test_a_head_that_arrives_with_little_growth_comes_back_and_can_leave_again():
+    model = network()
+    optimizer = adlr.AdLRAdamW(model, total_steps=400)
+    fit(model, optimizer, range(90), F.l1_loss, scale=1.5)
+    assert numbers(optimizer)["fresh head 1"]["age"] > 0
+    assert "head" not in adlr.explain(optimizer)
+    assert fit(model, optimizer, range(90, 400), F.l1_loss, scale=1e3) < 1.5
+
+
+@pytest.mark.parametrize("how", ["late", "recorded"])
+def test_a_head_leaves_alike_however_the_sums_are_read(how, compute):
+    def last_weights():
+        model = network(dtype=torch.float64)
+        fit(model, adlr.AdLRAdamW(model, total_steps=60, weight_decay=0.1), range(40))
+        return flat(model)
+
+    expected = last_weights()
+    compute(how)
+    torch.testing.assert_close(last_weights(), expected, rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize("pause", [3, 20])
+def test_a_run_with_a_head_resumes_exactly(pause):
+    def last_weights(pause):
+        build = partial(adlr.AdLRAdamW, model := network(), total_steps=60)
+        fit(model, optimizer := build(), range(pause))
+        (resumed := build()).load_state_dict(through_file(optimizer.state_dict()))
+        fit(model, resumed, range(pause, 30))
+        return flat(model)
+
+    assert last_weights(pause).equal(last_weights(30))
+
+
+def test_a_head_that_has_grown_keeps_its_rate_when_a_layer_is_unfrozen():
+    model = network()
+    model[0].requires_grad_(False)
+    fit(model, optimizer := adlr.AdLRAdamW(model), range(40))
+    before = numbers(optimizer)["fresh head 1"]["rate"]
+    model.requires_grad_()
+    fit(model, optimizer, range(40, 42))
+    assert numbers(optimizer)["fresh head 1"]["rate"] > before / 4 > 1
+
+
+@pytest.mark.parametrize("one_head", [0.0, 1.0])
+def test_a_state_from_before_heads_had_parts_goes_on(one_head):
+    model, optimizer = trained("adamw", 20)
+    saved = through_file(optimizer.state_dict())
+    shared = saved["param_groups"][0]["adlr"]
+    for by_part in (shared["numbers"], shared["tensors"], shared["top_share"]):
+        for head in heads.LEADERS:
+            del by_part[head]
+    saved["state"][4]["part"].zero_()
+    shared["tensors"]["fresh"], shared["numbers"]["fresh"]["one_head"] = 6, one_head
+    del shared["numbers"]["fresh"]["has_heads"]
+    optimizer.load_state_dict(saved)
+    train(model, optimizer, range(20, 30))
+    assert flat(model).equal(flat(trained("adamw", 30)[0]))
+    assert numbers(optimizer)["fresh"]["has_heads"] == 1 - one_head
