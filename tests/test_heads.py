@@ -88,6 +88,26 @@ def test_weight_decay_does_not_keep_a_head_from_its_targets(build):
     assert fit(model, build(model, total_steps=300, weight_decay=0.1), range(300)) < 1
 
 
+def test_a_fixed_rate_gives_adamw_though_a_head_has_left():
+    ours, theirs = network(dtype=torch.float64), network(dtype=torch.float64)
+    settings = {"weight_decay": 0.1, "betas": (0.9, 0.99), "eps": 1e-8}
+    optimizer = adlr.AdLRAdamW(ours, min_lr=0.01, max_lr=0.01, **settings)
+    fit(ours, optimizer, range(30))
+    fit(theirs, torch.optim.AdamW(theirs.parameters(), 0.01, **settings), range(30))
+    assert "head" in adlr.explain(optimizer)
+    torch.testing.assert_close(flat(ours), flat(theirs))
+
+
+def test_a_head_moves_if_the_rate_is_held_just_as_it_leaves():
+    model = network()
+    optimizer = adlr.AdLRAdamW(model)
+    for step in range(30):
+        fit(model, optimizer, [step])
+        adlr.set_adapting(optimizer, "head" not in adlr.explain(optimizer))
+    assert numbers(optimizer)["fresh head 1"]["age"] == 1
+    assert numbers(optimizer)["fresh head 1"]["rate"] > 0
+
+
 @pytest.mark.parametrize("actions", [1, 2, 12])
 def test_a_value_network_with_far_to_go_does_not_lift_the_rate_of_a_policy_beside_it(actions):
     value, policy = network(), nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, actions))

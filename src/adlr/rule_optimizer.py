@@ -278,7 +278,10 @@ def _moves(attempt: Attempt, verdict: Verdict, assignments: list[Assignment]) ->
     rule, run, paced = attempt.rule, attempt.run, verdict.paced
     rates = {k: run.applied(rule.rate(v, run.clock)) for k, v in paced.items()}
     momenta = {k: rule.momentum_share(v, run) for k, v in paced.items()}
-    decays = {k: rule.decay_share(v) if k in rule.leaders else 1.0 for k, v in paced.items()}
+    decays: dict[str, Scalar] = dict.fromkeys(paced, 1.0)
+    for part in [part for part in paced if part in rule.leaders]:  # within the user's bounds too
+        lower = rule.rate(paced[part], run.clock) * rule.decay_share(paced[part])
+        decays[part] = ratio(run.applied(lower), rates[part])
     return [Move(b, rates[k] * share, momenta[k], decays[k]) for b, k, share in assignments]
 
 

@@ -103,7 +103,7 @@ class Rule(Protocol):
         """How much of its momentum the part keeps, from 0 to 1."""
 
     def decay_share(self, state: Any) -> Scalar:
-        """How much of its weight decay a part that has a leader keeps, from 0 to 1."""
+        """The share of its rate at which a part that has a leader takes its weight decay."""
 
     def follows(self, state: Any, leader: Any) -> Flag:
         """Whether a part counts and moves as its leader's own weights do, while its state rests."""

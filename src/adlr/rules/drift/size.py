@@ -45,7 +45,8 @@ def begin_alone(state: DriftState, outputs: int) -> DriftState:
 
 def begin_head(head: list[Facts]) -> DriftState:
     """For when it leaves its leader. It is then a fresh lone layer, and has no time to lose."""
-    state = begin(FRESH, extent(head, FRESH, []), gentle=False, body=False, adapting=True)
+    # As if under a hold, so that one which has begun by then still lets it find a rate.
+    state = begin(FRESH, extent(head, FRESH, []), gentle=False, body=False, adapting=False)
     return begin_alone(state, head[0].shape[0])._replace(is_head=1.0, warmed=1.0, slope_left=1.0)
 
 
