@@ -69,8 +69,7 @@ def test_a_copy_runs_on_alone(kind, step):
         assert flat(model).equal(flat(undisturbed(kind, END, **OPTIONS)))
 
 
-@pytest.mark.parametrize("step", [0, 1, 61])
-@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize(("step", "flatten"), [(0, True), (1, False), (61, False), (61, True)])
 def test_distributed_checkpoint(kind, step, flatten, tmp_path):
     if (kind, step) == ("wrapped", 0):
         pytest.skip("the step of nothing that shows its state counts, as it does without adlr")

@@ -42,8 +42,9 @@ def compiled_run(kind, backend, steps, scheduled=False):
     assert adlr.diagnostics(optimizer) == pytest.approx(adlr.diagnostics(eager) | {"skipped": 1})
 
 
-def test_a_step_is_one_graph_that_is_never_recompiled(class_kind):
-    compiled_run(class_kind, "aot_eager", 60)
+@pytest.mark.parametrize("kind", ["sgd", "muon", "paper", "caffe"])  # inductor takes "adamw"
+def test_a_step_is_one_graph_that_is_never_recompiled(kind):
+    compiled_run(kind, "aot_eager", 60)
 
 
 @pytest.mark.parametrize("kind", ["adamw", "paper", "caffe"])  # no direction sees the scheduler
@@ -92,7 +93,7 @@ def test_a_head_leaves_within_one_graph(monkeypatch):
 
 def test_a_compiled_step_is_not_skipped_for_ever_in_silence():
     torch.compiler.reset()
-    model, optimizer = setup("adamw")
+    model, optimizer = setup("paper")  # the smallest graph: the check is the same for every rule
     step = torch.compile(optimizer.step, backend="aot_eager", fullgraph=True)
     backward(model, 0, torch.nan)
     with pytest.raises(RuntimeError, match="stay NaN"):

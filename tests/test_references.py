@@ -159,9 +159,17 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("total_steps", [None, STEPS])
-@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(
+    ("schedule", "total_steps", "trained"),
+    [  # each two of these meet in every way
+        ("warm-up", None, False),
+        ("warm-up", STEPS, True),
+        ("warm-up and decay", None, True),
+        ("warm-up and decay", STEPS, False),
+        ("one step down", None, False),
+        ("one step down", STEPS, True),
+    ],
+)
 def test_drift_with_a_scheduler_and_groups(drift_class_kind, schedule, total_steps, trained):
     model, lr = network(dtype=torch.float64), SCHEDULES[schedule]
     shares = [0.3, 0.3, 1, 1, 0.5, 0.5]

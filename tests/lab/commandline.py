@@ -18,8 +18,6 @@ from adlr.lab.cli import app
 SMALL = (
     "compare --no-search --steps 20 --seeds 2 --lr 1e-2 --lr 1e9 --optimizer sgd --optimizer adlr"
 )
-DASK = "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0"
-DASK += " --scheduler-file scheduler.json"
 
 
 def adlr(command, *paths, status=0):

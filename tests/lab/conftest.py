@@ -1,11 +1,9 @@
 import hashlib
-import json
+import multiprocessing
 import pickle
-from subprocess import DEVNULL
 
 import numpy as np
 import pytest
-from commandline import DASK, started, wait_for
 
 from adlr.lab.report import figures
 from adlr.lab.tasks.data import cifar10
@@ -52,19 +50,9 @@ def drawn():
     pass
 
 
-@pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
-    """It spares each test the start of a worker. In this process it would draw from `random`."""
-    far = tmp_path_factory.mktemp("far")
-    with (
-        started("dask", f"scheduler --port 0 {DASK}", far, DEVNULL) as scheduler,
-        started("dask", f"worker --nthreads 1 {DASK}", far, DEVNULL),
-    ):
-        file = far / "scheduler.json"
-        wait_for(lambda: file.exists() and file.read_text().endswith("}"), scheduler)
-        yield far, json.loads(file.read_text())["address"]
-
-
-@pytest.fixture
-def scheduler(cluster):
-    return f"--scheduler {cluster[1]}"
+@pytest.fixture(autouse=True)
+def _with_workers_that_start_at_once(monkeypatch):
+    """They fork from a server that has loaded torch. `test_cluster.py` has them spawned."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["preloaded"])
+    monkeypatch.setattr("adlr.lab.study.workers.get_context", lambda _: context)

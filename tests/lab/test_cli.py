@@ -54,8 +54,8 @@ def test_anneal_warms_up_and_decays():
     assert results("o")["o"]["curves"]["lr"]["values"] == pytest.approx(expected)
 
 
-def test_compare_shows_divergence_and_goes_on(scheduler, drawn):
-    output = adlr(f"{SMALL} --out a {scheduler}")
+def test_compare_shows_divergence_and_goes_on(drawn):
+    output = adlr(f"{SMALL} --out a")
     found = {name: result["test_accuracy"] for name, result in results("a").items()}
     assert len(found) == 6
     assert [name for name in sorted(found) if found[name] is None] == [
@@ -66,24 +66,24 @@ def test_compare_shows_divergence_and_goes_on(scheduler, drawn):
     assert "<td>diverged</td>" in Path("a/report.html").read_text("utf-8")
 
 
-def test_a_study_in_which_every_run_diverges_is_reported(scheduler, drawn):
+def test_a_study_in_which_every_run_diverges_is_reported(drawn):
     flags = "--optimizer sgd,lr=1e30 --optimizer sgd,lr=1e31 --steps 20 --tests 1 --seeds 1"
-    output = adlr(f"compare {flags} {scheduler}")
+    output = adlr(f"compare {flags}")
     assert "No optimizer won" in output
     assert len(re.findall(r"sgd lr=\S+ +1e3. +diverged", output)) == 2
 
 
-def test_every_optimizer_starts_from_the_same_weights_and_batch(scheduler):
+def test_every_optimizer_starts_from_the_same_weights_and_batch():
     names = "adlr adlr:paper adlr-muon sgd adamw adagrad adadelta muon prodigy schedule-free"
     flags = [f"--optimizer={n}" for n in (*names.split(), "torch.optim.NAdam,betas=(.8,.9)")]
-    adlr(f"compare --no-search --steps 3 --seeds 2 --lr 1e-2 --out a {scheduler}", *flags)
+    adlr("compare --no-search --steps 3 --seeds 2 --lr 1e-2 --out a", *flags)
     runs = results("a").values()
     assert len({(run["seed"], run["curves"]["loss"]["values"][0]) for run in runs}) == 2
     assert len({run["test_loss"] for run in runs}) > 20
 
 
-def test_paper_shows_the_published_table(cifar, scheduler):
-    output = adlr(f"paper --steps 2 --seeds 1 --batch-size 100 {scheduler} --data", cifar[0] / "py")
+def test_paper_shows_the_published_table(cifar):
+    output = adlr("paper --steps 2 --seeds 1 --batch-size 100 --data", cifar[0] / "py")
     assert re.search(r"Adam +17.2±8.3 +74.7±1.0 +78.1±0.5 +68.7±0.5", output)
     assert "best check" not in output
     settings = [result["settings"] for result in results("runs/paper").values()]
@@ -96,13 +96,13 @@ def test_paper_shows_the_published_table(cifar, scheduler):
     assert re.search(r"default:\s+100;.*default:\s+80000;", adlr("paper --help"), re.DOTALL)
 
 
-def test_a_toml_file_gives_options_and_flags_win(scheduler):
+def test_a_toml_file_gives_options_and_flags_win():
     Path("my study").mkdir()
     text = '\ufeffout = "o"\nsteps = 99\nseeds = 1\nbatch-size = 7\nlr = 0.5\naugment = true\n'
     text += "search = false\n"
     text += 'optimizer = ["adlr:paper,product=raw,gamma1=1e-5", "sgd,lr=0.25"]\n'
     Path("my study/s.toml").write_text(text, "utf-8", newline="\r\n")
-    adlr(f"compare --config 'my study/s.toml' --steps 2 {scheduler}")
+    adlr("compare --config 'my study/s.toml' --steps 2")
     ours, sgd = (result["settings"] for _, result in sorted(results("my study/o").items()))
     assert (ours["steps"], ours["batch_size"], ours["augment"], ours["lr"]) == (2, 7, True, 0.5)
     assert (ours["options"], sgd["lr"]) == ({"product": "raw", "gamma1": 1e-5}, 0.25)
@@ -198,8 +198,8 @@ def test_a_process_that_has_trained_ends_in_silence():
     assert "100%" in progress
 
 
-def test_an_ascii_terminal_gets_the_report(scheduler):
-    adlr(f"{SMALL} --out é {scheduler}")
+def test_an_ascii_terminal_gets_the_report():
+    adlr(f"{SMALL} --out é")
     command, ascii_only = (
         [sys.executable, "-m", "adlr", "report", "é"],
         {"PYTHONIOENCODING": "ascii"},

@@ -1,15 +1,17 @@
 """Real processes on 127.0.0.1, some of them killed."""
 
+import json
 import os
 import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from subprocess import DEVNULL
 from types import SimpleNamespace
 
 import psutil
 import pytest
-from commandline import DASK, adlr, numbers, started, wait_for
+from commandline import adlr, numbers, started, wait_for
 from distributed import Client
 
 from adlr.lab.study import store, workers
@@ -35,6 +37,8 @@ STUDY = (
     "compare --task task.py:regression --steps 60 --seeds 2 "
     "--optimizer adlr-adamw --optimizer sgd,lr=[1e-2,1e-1]"
 )
+DASK = "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0"
+DASK += " --scheduler-file scheduler.json"
 WHOLE = {}  # the numbers of that study when nothing disturbs it
 
 
@@ -42,19 +46,31 @@ def has_checkpoint():
     return any(Path("cut").glob("runs/*/checkpoint.pt"))
 
 
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    far = tmp_path_factory.mktemp("far")
+    with (
+        started("dask", f"scheduler --port 0 {DASK}", far, DEVNULL) as scheduler,
+        started("dask", f"worker --nthreads 1 {DASK}", far, DEVNULL),
+    ):
+        file = far / "scheduler.json"
+        wait_for(lambda: file.exists() and file.read_text().endswith("}"), scheduler)
+        yield far, json.loads(file.read_text())["address"]
+
+
 @pytest.fixture
-def expected(scheduler):
+def expected():
     Path("task.py").write_text(TASK)
     Path("my_layers.py").write_text(LAYERS)
     if not WHOLE:
-        adlr(f"{STUDY} --out whole {scheduler}")
+        adlr(f"{STUDY} --out whole")
         WHOLE.update(numbers("whole"))
     yield WHOLE
     sys.modules.pop("my_layers", None)
 
 
-@pytest.mark.parametrize("stop", ["Ctrl-C", "kill -9", "kill a worker"])
-def test_local_workers_have_no_port_and_a_stopped_study_goes_on(expected, scheduler, stop):
+@pytest.mark.parametrize("stop", ["Ctrl-C", "kill -9"])
+def test_local_workers_have_no_port_and_a_stopped_study_goes_on(expected, stop):
     flags = f"--checkpoint-every 0.02 --workers {1 + (stop == 'Ctrl-C')}"
     with started("adlr", f"{STUDY} --out cut {flags}") as study:
         wait_for(has_checkpoint, study)
@@ -64,20 +80,33 @@ def test_local_workers_have_no_port_and_a_stopped_study_goes_on(expected, schedu
         assert "another adlr command" in adlr(f"{STUDY} --out cut", status=2)
         if stop == "Ctrl-C":
             os.killpg(study.pid, signal.SIGINT)
-        elif stop == "kill -9":
-            study.kill()
         else:
-            next(p for p in family if "spawn_main" in " ".join(p.cmdline())).kill()
+            study.kill()
         output = study.communicate(timeout=60)[0]  # returns once no worker holds the pipe
     if stop == "Ctrl-C":
         assert (study.returncode, "Traceback" in output) == (130, False), output
-    assert (numbers("cut") == expected) == (stop == "kill a worker")
-    assert "starts again" not in output + adlr(f"{STUDY} --out cut {scheduler}")
+    assert numbers("cut") != expected
+    assert "starts again" not in output + adlr(f"{STUDY} --out cut")
+    assert numbers("cut") == expected
+
+
+def test_a_worker_that_is_killed_is_replaced(expected, monkeypatch):
+    def receive(self):
+        if has_checkpoint() and self.orders and not killed:
+            killed.append(self.processes[next(iter(self.orders))][0])
+            killed[0].kill()
+        return plain(self)
+
+    plain, killed = workers.Processes.receive, []
+    monkeypatch.setattr(workers.Processes, "receive", receive)
+    output = adlr(f"{STUDY} --out cut --checkpoint-every 0.02 --workers 1")
+    assert [worker.exitcode for worker in killed] == [-signal.SIGKILL]
+    assert "starts again" not in output
     assert numbers("cut") == expected
 
 
 @pytest.mark.parametrize("seeds", [1, 9])
-def test_ctrl_c_inside_a_finalizer_is_not_lost(scheduler, monkeypatch, seeds):
+def test_ctrl_c_inside_a_finalizer_is_not_lost(monkeypatch, seeds):
     class Finalizer:
         def __del__(self):
             signal.raise_signal(signal.SIGINT)
@@ -89,7 +118,7 @@ def test_ctrl_c_inside_a_finalizer_is_not_lost(scheduler, monkeypatch, seeds):
 
     write, handler = store.write_result, signal.getsignal(signal.SIGINT)
     monkeypatch.setattr(store, "write_result", write_result)
-    flags = f"--optimizer adlr --steps 2 --seeds {seeds} --out cut {scheduler}"
+    flags = f"--optimizer adlr --steps 2 --seeds {seeds} --out cut"
     assert "Stopped" in adlr(f"compare {flags}", status=130)
     assert len(numbers("cut")) == 1
     assert signal.getsignal(signal.SIGINT) is handler
@@ -122,9 +151,9 @@ def test_workers_fit_a_containers_memory(monkeypatch, limit, count):
     assert workers.count_that_fits(workers.Terms(b"", "cpu", 30), model_bytes=1_000) == count
 
 
-def test_a_task_that_kills_its_workers_is_named(scheduler):
+def test_a_task_that_kills_its_workers_is_named():
     Path("task.py").write_text(
         TASK.replace("from my_layers import Network", "import multiprocessing, os, torch.nn as nn")
         + "Network = lambda: multiprocessing.parent_process() and os._exit(1) or nn.Linear(5, 1)"
     )
-    assert "workers keep dying on" in adlr(f"{STUDY} {scheduler}", status=2)
+    assert "workers keep dying on" in adlr(f"{STUDY}", status=2)

@@ -15,10 +15,10 @@ def write_task(returned):
     Path("task.py").write_text(f"{HEAD}def f():\n    return {returned}\n")
 
 
-def test_the_task_in_the_docs(scheduler):
+def test_the_task_in_the_docs():
     Path("task.py").write_text(examples("docs/your-data.md", "A task of your own")[0])
     flags = "--optimizer adlr-adamw --optimizer sgd --lr 1e-3 --no-search --seeds 1 --steps 200"
-    output = adlr(f"compare --task task.py:diabetes --out o {flags} {scheduler}")
+    output = adlr(f"compare --task task.py:diabetes --out o {flags}")
     assert "Test loss at the end, by starting rate" in output
     ours = results("o")["adlr-adamw_seed=0"]
     assert ours["test_accuracy"] is None
@@ -75,7 +75,7 @@ def test_a_run_whose_steps_are_all_skipped_has_diverged():
     assert not Path("o/model.safetensors").exists()
 
 
-def test_runs_leave_pretrained_tensors_and_the_data_alone(scheduler):
+def test_runs_leave_pretrained_tensors_and_the_data_alone():
     layers = "nn.ReLU(inplace=True), nn.Linear(3, 2)"
     body = f"def build():\n    net = nn.Sequential({layers})\n    net[1].weight.data = w\n"
     body += "    net[1].bias.data.zero_()\n"
@@ -83,7 +83,7 @@ def test_runs_leave_pretrained_tensors_and_the_data_alone(scheduler):
     body += "    return net\nw = torch.ones(2, 3)\nf = lambda: Task(build, (x, y), (x, y))\n"
     Path("task.py").write_text(HEAD + body)
     same = "--optimizer sgd --optimizer sgd,dampening=0 --no-search --lr 0.1 --seeds 1 --steps 20"
-    adlr(f"compare --task task.py:f {same} --out o {scheduler}")
+    adlr(f"compare --task task.py:f {same} --out o")
     first, second = numbers("o").values()
     assert first["curves"] == second["curves"]
 

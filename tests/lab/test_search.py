@@ -57,8 +57,8 @@ def test_rates_that_a_user_names_are_kept_to():
     assert [(run.method.lr, run.seed) for run in runs] == [(1, 0), (2, 0), (1, 1), (2, 1)]
 
 
-def test_the_default_contest_is_fair(scheduler):
-    output = adlr(f"compare --steps 20 --tests 2 --seeds 2 --out o {scheduler}")
+def test_the_default_contest_is_fair():
+    output = adlr("compare --steps 20 --tests 2 --seeds 2 --out o")
     assert "(edge)" not in output
     for name in ("adamw", "sgd"):
         own = [run for run in results("o").values() if run["settings"]["optimizer"] == name]

@@ -43,14 +43,14 @@ def test_a_checkpoint_between_two_points_of_the_curve(monkeypatch):
     assert numbers("cut") == numbers("whole")
 
 
-def test_a_full_disk_stops_a_study_and_it_goes_on(scheduler, monkeypatch):
-    adlr(f"{SMALL} --out whole {scheduler}")
+def test_a_full_disk_stops_a_study_and_it_goes_on(monkeypatch):
+    adlr(f"{SMALL} --out whole")
     with monkeypatch.context() as patch:
         stopped(patch, 9, OSError(errno.ENOSPC, "No space left on device"))
-        output = adlr(f"{SMALL} {EVERY_STEP} --out cut {scheduler}", status=2)
+        output = adlr(f"{SMALL} {EVERY_STEP} --out cut", status=2)
     assert re.search(r"No space left on device: 'cut.runs", output)
     assert not list(Path("cut").rglob("*.partial"))
-    adlr(f"{SMALL} --out cut {scheduler}")
+    adlr(f"{SMALL} --out cut")
     assert numbers("cut") == numbers("whole")
 
 
@@ -64,27 +64,27 @@ def test_a_damaged_checkpoint_is_named(monkeypatch):
     assert "checkpoint.pt is damaged" in adlr("train --steps 5 --out o", status=2)
 
 
-def test_more_seeds_extend_a_study(scheduler):
-    adlr(f"{SMALL} --seeds 1 --out o {scheduler}")
+def test_more_seeds_extend_a_study():
+    adlr(f"{SMALL} --seeds 1 --out o")
     kept = contents("o/runs")
-    assert "3 of 3 runs" in adlr(f"{SMALL} --out o {scheduler}")
+    assert "3 of 3 runs" in adlr(f"{SMALL} --out o")
     assert kept.items() < contents("o/runs").items()
     assert "over 2 seeds" in adlr(f"{SMALL} --seeds 1 --out o")
 
 
-def test_a_stopped_study_may_end_with_fewer_seeds(scheduler, monkeypatch):
+def test_a_stopped_study_may_end_with_fewer_seeds(monkeypatch):
     with monkeypatch.context() as patch:
         stopped(patch, 6)
-        adlr(f"{SMALL} --seeds 9 --out o {scheduler}", status=130)
+        adlr(f"{SMALL} --seeds 9 --out o", status=130)
     assert "Unfinished: 4 of 27" in adlr("report o")
-    assert "Unfinished" not in adlr(f"{SMALL} --out o {scheduler}")
+    assert "Unfinished" not in adlr(f"{SMALL} --out o")
 
 
-def test_format_1_folders_open_and_go_on(scheduler, drawn):
+def test_format_1_folders_open_and_go_on(drawn):
     shutil.copytree(Path(__file__).with_name("format_1"), "old")
     (done,) = results("old/study").values()
     assert f"{100 * done['test_accuracy']:.1f}" in adlr("report old/study")
-    flags = f"--steps 10 --seeds 1 --lr 1e-2 --optimizer adlr:caffe --out old/study {scheduler}"
+    flags = "--steps 10 --seeds 1 --lr 1e-2 --optimizer adlr:caffe --out old/study"
     assert "anneal False where this has True" in adlr(f"compare {flags}", status=2)
     output = adlr(f"compare {flags} --no-search --no-anneal")
     assert re.search(r"adlr caffe \(adlr 0.1.0\) +24.2", output)
@@ -130,22 +130,22 @@ def test_two_versions_of_an_optimizer_never_share_a_cell(monkeypatch):
     assert "made by other code" in with_scale("SCALE = 2.0", "train --out t", status=2)
 
 
-def test_a_result_from_another_study_is_left_out(scheduler):
-    adlr(f"{SMALL} --steps 2 --out short {scheduler}")
-    adlr(f"{SMALL} --out o {scheduler}")
+def test_a_result_from_another_study_is_left_out():
+    adlr(f"{SMALL} --steps 2 --out short")
+    adlr(f"{SMALL} --out o")
     name, before = "runs/sgd_lr=0.01_seed=0/result.json", Path("o/report/table.csv").read_text()
     shutil.copy(f"short/{name}", f"o/{name}")
     shutil.copytree("o/runs/adlr_drift_seed=0", "o/runs/adlr_drift_seed=0 copy")
     assert f"o/{name} is from another study" in " ".join(adlr("report o").split())
     assert len(Path("o/report/runs.csv").read_text().splitlines()) == 1 + 5
-    assert "1 of 1 runs" in adlr(f"{SMALL} --out o {scheduler}")
+    assert "1 of 1 runs" in adlr(f"{SMALL} --out o")
     assert Path("o/report/table.csv").read_text() == before
     assert Path("o", name).read_text() == Path("short", name).read_text()
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text('{"format": 2, "co')])
-def test_a_study_is_rebuilt_from_its_results(scheduler, damage):
-    adlr(f"{SMALL} --out o {scheduler}")
+def test_a_study_is_rebuilt_from_its_results(damage):
+    adlr(f"{SMALL} --out o")
     before, rows = contents("o/runs"), set(Path("o/report/runs.csv").read_text().splitlines())
     damage(Path("o/adlr.json"))
     adlr("report o")

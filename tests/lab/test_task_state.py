@@ -75,19 +75,19 @@ def test_a_resumed_run_equals_an_unbroken_one(place, monkeypatch):
 
 
 @pytest.mark.parametrize("place", [*HIDDEN, "Python's stream"])
-def test_a_workers_second_run_equals_a_run_alone(scheduler, place):
+def test_a_workers_second_run_equals_a_run_alone(place):
     write_task(**(HIDDEN | SAVED)[place])
     adlr(f"train {FLAGS} --seed 1 --out alone")
     flags = "--seeds 2 --validation 0 --no-search --no-anneal --checkpoint-every 0"
-    adlr(f"compare {FLAGS} {flags} --out o {scheduler}")
+    adlr(f"compare {FLAGS} {flags} --out o --workers 1")
     assert numbers("o")["sgd_lr=0.1_seed=1"] == numbers("alone")["alone"]
 
 
-def test_a_run_leaves_no_copy_of_the_task_behind(scheduler):
+def test_a_run_leaves_no_copy_of_the_task_behind():
     copies = "vars(__import__('builtins')).setdefault('copies', [])"
     build = f"{copies}.append(__import__('weakref').ref(x))"
     write_task(build, factor=f"len({{id(c()) for c in {copies} if c() is not None}})")
-    adlr(f"compare {FLAGS} --no-search --seeds 8 --out o {scheduler}")
+    adlr(f"compare {FLAGS} --no-search --seeds 8 --out o --workers 1")
     first, *_, last = (
         run["curves"]["loss"]["values"][0] for _, run in sorted(numbers("o").items())
     )

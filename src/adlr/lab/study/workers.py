@@ -1,7 +1,6 @@
 """Processes that train, one run after another. They touch no disk and no socket, so any may die."""
 
 import gc
-import multiprocessing
 import os
 import pickle
 import signal
@@ -11,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
+from multiprocessing import get_context, parent_process
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, Protocol
 
@@ -99,7 +99,7 @@ class Processes:
             process.join()
 
     def _spawn(self, number: int) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, number))
         process.start()
@@ -154,6 +154,6 @@ def _settle(name: str | None, number: int) -> torch.device:
 
 
 def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
+    if parent := parent_process():
         parent.join()
         os._exit(1)
