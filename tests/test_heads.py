@@ -32,7 +32,7 @@ def numbers(optimizer):
 def found(model, loss):
     loss.backward()
     names, weights = zip(*model.named_parameters(), strict=True)
-    return [names[place] for place in heads.find([*map(heads.examine, weights)])]
+    return [names[place] for place in heads.find([heads.examine(w, w.grad) for w in weights])]
 
 
 @pytest.mark.parametrize(

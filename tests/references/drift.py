@@ -134,11 +134,12 @@ class Drift:
             watched = g * (self.sample(masks) > 0) if self.has_head else g
             self.drop -= watched @ moved
             along = watched @ (self.anchor - w)
-            confirmed = np.clip(along / self.drop, -1, 1) if self.drop > 0 else -1
+            highest = 3 if self.lone else 1
+            confirmed = np.clip(along / self.drop, -1, highest) if self.drop > 0 else -1
             self.straight += a * (confirmed - self.straight)
             roots = self.sample([np.ones_like(weight) for weight in self.weights])
             distance = np.abs(self.anchor - w) @ (g**2 / roots) / (shares @ (g**2 / roots))
-            self.resize(distance, max(0, left) * min(1, speed / self.noise(k)))
+            self.resize(confirmed, distance, max(0, left) * min(1, speed / self.noise(k)))
             self.drop *= 1 - a
             self.anchor = self.anchor + a * (w - self.anchor)
             jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
@@ -150,13 +151,13 @@ class Drift:
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0
 
-    def resize(self, distance, left):
+    def resize(self, confirmed, distance, left):
         warmed = min(self.warmed, self.peak) >= 1
         if self.has_head:
             self.head_leaves = self.straight > 0.9 and (warmed or self.most > 4 * self.size)
             return
-        late = warmed and (self.lone or self.t > 80)
-        far = late and not self.trained and self.left > 0.4 and self.straight > 0.9
+        sure = (any if self.lone else all)([self.t > 80, self.left > 0.4])
+        far = warmed and sure and not self.trained and min(self.straight, confirmed) > 0.9
         grown = far * min(2 * self.size, 4 * distance)
         self.most = max(self.most, grown)
         if self.lone and (self.warmed < 1 or self.left > 0.4):

@@ -47,10 +47,10 @@ def _completed(saved: Any, rule: Rule) -> SharedState:
 
 
 def _renewed(numbers: Any) -> Any:
-    """Format 2 once had a fixed `target`, a `pull` that is now worked out, and `one_head`."""
+    """Format 2 once had a fixed `target`, `one_head`, and numbers that are now worked out."""
     if not isinstance(numbers, dict):
         return numbers
-    renewed = {k: v for k, v in numbers.items() if k not in ("pull", "one_head")}
+    renewed = {k: v for k, v in numbers.items() if k not in ("pull", "apart", "one_head")}
     if "pull" in numbers:
         renewed["slack"] = -numbers["target"]
     if "one_head" in numbers and numbers["weights"]:  # none was split off, so none will leave

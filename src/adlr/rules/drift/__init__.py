@@ -12,14 +12,14 @@ from torch import Tensor
 
 from adlr.directions import Direction
 from adlr.rules import Measurement, Run
-from adlr.rules.drift import admission, chase, heads, steering
+from adlr.rules.drift import admission, chase, heads, size, steering
 from adlr.rules.drift.sample import SAMPLE, SHAPE, Sample, new_past
 from adlr.rules.drift.state import DriftState, catch_up, decay_share, pull
 from adlr.schedule import Clock
 from adlr.tensors.buckets import Bucket, Buffers
 from adlr.tensors.kernels import scale
 from adlr.tensors.matrices import is_vocabulary
-from adlr.tensors.scalars import Flag, Scalar, minimum
+from adlr.tensors.scalars import Flag, Scalar, minimum, where
 from adlr.tensors.shards import is_flat_shard
 
 SPARSEST = 17  # steps between measurements, in the end; a prime, so as not to beat with epochs
@@ -108,7 +108,7 @@ class Drift:
         return decay_share(state)
 
     def follows(self, state: DriftState, leader: DriftState) -> Flag:
-        return leader.heads_are_far + state.apart == 0
+        return where(size.is_apart(state), 1.0, leader.heads_are_far) == 0
 
     def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
         signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"

@@ -1,5 +1,7 @@
 """Gives new weights their parts, and begins each part that has gained some."""
 
+from itertools import chain
+
 import torch.distributed as dist
 from torch import Tensor
 
@@ -21,22 +23,25 @@ def admit(
     adapting: bool,
     group: dist.ProcessGroup | None,
 ) -> tuple[list[int], list[DriftState]]:
-    own = survey.examine({w: _kind_of(part) for w, part in members.items()}, orthogonal)
-    everyone = from_every_rank(own, group)
+    own = (
+        survey.examine({w: _kind_of(part) for w, part in members.items()}, orthogonal),
+        [heads.examine(w, w.grad if part is None else None) for w, part in members.items()],
+        list(members.values()),
+        [tuple(w.shape) for w in frozen if is_matrix(w)],
+    )
+    ranks = from_every_rank([own], group)
+    everyone, outputs, known, shapes = ([*chain(*lists)] for lists in zip(*ranks, strict=True))
     kinds = survey.sort(everyone, pretrained)
-    shapes = from_every_rank([tuple(w.shape) for w in frozen if is_matrix(w)], group)
     begun = _begin_kinds(everyone, kinds, shapes, before, adapting)
 
-    known = from_every_rank(list(members.values()), group)
     parts = [PARTS[kinds[f] if p is None else p] for f, p in zip(everyone, known, strict=True)]
     if not survey.lone_outputs(everyone):
-        found = heads.find(from_every_rank(list(map(heads.examine, members)), group))
-        parts = heads.split_off(parts, [place for place in found if known[place] is None])
+        parts = heads.split_off(parts, [i for i in heads.find(outputs) if known[i] is None])
     for head, leader in heads.LEADERS.items():
         if head in parts and leader in begun:
             begun[leader] = begun[leader]._replace(has_heads=1.0)
             weights = [f for f, part in zip(everyone, parts, strict=True) if part == head]
-            if not before[PARTS.index(head)].apart or any(f.part is None for f in weights):
+            if not size.is_apart(before[PARTS.index(head)]) or any(f.part is None for f in weights):
                 begun[head] = size.begin_head(weights)
 
     # A rate with no weights behind it was handed over.
@@ -46,8 +51,8 @@ def admit(
         index = PARTS.index(name)
         handed = {"rate": old, "handed_over": old, "warmed": 1.0} if old else {}
         after[index] = state._replace(peak_factor=after[index].peak_factor, **handed)
-    first = sum(from_every_rank([len(own)], group)[: group.rank() if group else 0])
-    return [PARTS.index(part) for part in parts[first : first + len(own)]], after
+    first = sum(len(facts) for facts, *_ in ranks[: group.rank() if group else 0])
+    return [PARTS.index(part) for part in parts[first : first + len(members)]], after
 
 
 def _kind_of(part: int | None) -> int | None:

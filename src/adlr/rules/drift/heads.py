@@ -31,8 +31,8 @@ class Outputs(NamedTuple):
     pushed_one_way: bool
 
 
-def examine(param: Tensor) -> Outputs:
-    number, grad = param.shape[0] if param.ndim else 0, param.grad
+def examine(param: Tensor, grad: Tensor | None) -> Outputs:
+    number = param.shape[0] if param.ndim else 0
     one_way = number == 1
     if number > 1 and grad is not None and not (grad.is_sparse or grad.is_meta):
         corner = whole(grad).reshape(len(grad), -1)[: CORNER[0], : CORNER[1]].float()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from adlr.rules import Run
 from adlr.rules.drift import tuned
-from adlr.rules.drift.state import DriftState, begin, erasing_rate, pull
+from adlr.rules.drift.state import DriftState, begin, erasing_rate, pull, rms
 from adlr.rules.drift.survey import FRESH, Facts, extent
 from adlr.tensors.scalars import (
     Flag,
@@ -19,7 +19,6 @@ from adlr.tensors.scalars import (
     maximum,
     minimum,
     ratio,
-    sqrt,
     where,
 )
 
@@ -50,14 +49,23 @@ def begin_head(head: list[Facts]) -> DriftState:
     return begin_alone(state, head[0].shape[0])._replace(is_head=1.0, warmed=1.0, slope_left=1.0)
 
 
+def is_apart(head: DriftState) -> Flag:
+    """Whether a head that has left is still on its way, or has grown too much to come back."""
+    grown = maximum(head.size, head.earned_size) > tuned.LONE_GROWTH * head.least_size
+    return (head.measured_at > 0) & (grown | (head.slope_left > tuned.UNFINISHED))
+
+
 def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:
     drop, weight = state.drop + travel.last_drop, pull(state)
-    confirmed = where(drop > 0, clamp(-1.0, ratio(travel.drop, drop), 1.0), -1.0)
+    # A bound at 1 counts noise as a bend. That keeps a network from growing on a swing of the game
+    # that it plays, but would hold a lone layer back for good if its batches are small.
+    highest = where(state.outputs > 0, 3.0, 1.0)
+    confirmed = where(drop > 0, clamp(-1.0, ratio(travel.drop, drop), highest), -1.0)
     state = state._replace(
         drop=drop * (1 - weight), straightness=lerp(state.straightness, confirmed, weight)
     )
     whole_way = (1 + tuned.TRAIL) * travel.steep_distance  # since the start, at a steady speed
-    grown = where(_is_far(state), minimum(whole_way, state.size / tuned.FLOOR), 0.0)
+    grown = where(_is_far(state, confirmed), minimum(whole_way, state.size / tuned.FLOOR), 0.0)
     earned = maximum(state.earned_size, grown)
     most = maximum(minimum(earned, LARGEST), _granted_size(state))
     most = where(state.is_head > 0, LARGEST, most)  # it has left for going straight
@@ -70,36 +78,31 @@ def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:
 
 
 def _watch_heads(state: DriftState, run: Run) -> DriftState:
-    """Heads leave when they go straight, and one that arrives with little growth comes back."""
-    ample = tuned.LONE_GROWTH * state.least_size
+    """Heads leave when they go straight."""
     # In a warm-up any head may go straight, so it then takes a large first gradient too. Steps of
     # unknown size begin too short to tell even then.
-    telling = (state.warmed >= 1) | ((_granted_size(state) > ample) & run.step_size_is_known)
+    large = _granted_size(state) > tuned.LONE_GROWTH * state.least_size
+    telling = (state.warmed >= 1) | (large & run.step_size_is_known)
     far = where(telling & (state.straightness > tuned.STRAIGHT), state.has_heads, 0.0)
-    apart = (state.slope_left > tuned.UNFINISHED) | (maximum(state.size, state.earned_size) > ample)
-    return state._replace(
-        heads_are_far=far,
-        heads_were_far=maximum(state.heads_were_far, far),
-        apart=where(apart, 1.0, 0.0),
-    )
+    return state._replace(heads_are_far=far, heads_were_far=maximum(state.heads_were_far, far))
 
 
-def _is_far(state: DriftState) -> Flag:
+def _is_far(state: DriftState, newest: Scalar) -> Flag:
     """Whether the way that the weights have come still slopes down as it did when they took it.
 
     A GAN's players leave their slope too, but they go round, and a fitted model's slope vanishes.
     """
-    straight = state.straightness > tuned.STRAIGHT
-    still = ((state.age > tuned.PATIENCE) | (state.outputs > 0)) & (state.warmed >= 1)
-    grows = (state.fresh > 0) & (state.has_heads == 0)
-    return grows & straight & still & (state.slope_left > tuned.UNFINISHED)
+    straight = minimum(state.straightness, newest) > tuned.STRAIGHT
+    lasting, unfinished = state.age > tuned.PATIENCE, state.slope_left > tuned.UNFINISHED
+    # Noise hides the slope that is left, and a lone layer has no features to wreck.
+    sure = (lasting & unfinished) | ((lasting | unfinished) & (state.outputs > 0))
+    return (state.fresh > 0) & (state.has_heads == 0) & (state.warmed >= 1) & straight & sure
 
 
 def _granted_size(state: DriftState) -> Scalar:
     """Under a mean squared error, the way to go is about the first gradient times the outputs."""
-    gradient = sqrt(ratio(state.first_squared_gradient, state.weights))
     growth = where(state.outputs > 1, tuned.LONE_GROWTH, 1.0)  # one output may be a GAN's critic
-    distance = gradient * maximum(1.0, state.outputs)
+    distance = rms(state.first_squared_gradient, state) * maximum(1.0, state.outputs)
     return maximum(state.least_size * growth, tuned.DISTANCE * distance)
 
 

@@ -45,7 +45,6 @@ class DriftState(NamedTuple):
     last_step: Scalar = 0.0  # which no measurement has seen
     heads_are_far: Scalar = 0.0  # 1 or 0, for those that follow,
     heads_were_far: Scalar = 0.0  # and whether they ever were
-    apart: Scalar = 0.0  # 1 for a head that is still on its way or has grown, or else 0
     warmed: Scalar = 0.0  # from 0 to 1 over the warm-up
     exempt: Scalar = 0.0  # 1 while a part that began under a hold warms up regardless
     # Running means.
@@ -105,6 +104,10 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
         orthogonal=float(orthogonal),
         exempt=float(not adapting),
     )
+
+
+def rms(squared_gradient: Scalar, state: DriftState) -> Scalar:
+    return sqrt(ratio(squared_gradient, state.weights))
 
 
 def pull(state: DriftState) -> Scalar:

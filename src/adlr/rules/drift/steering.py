@@ -3,7 +3,15 @@
 from adlr.rules import Run
 from adlr.rules.drift import chase, tuned
 from adlr.rules.drift.size import Travel, observe
-from adlr.rules.drift.state import DriftState, catch_up, decay_of, erasing_rate, pull, warm_up_steps
+from adlr.rules.drift.state import (
+    DriftState,
+    catch_up,
+    decay_of,
+    erasing_rate,
+    pull,
+    rms,
+    warm_up_steps,
+)
 from adlr.rules.drift.step_size import UNKNOWN_STEP_SIZE, allowance, gauge
 from adlr.tensors.scalars import (
     Scalar,
@@ -29,14 +37,14 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     if run.step_size is None:
         # `recent` bounds the momentum, so that a spike cannot carry the weights off, and `usual`
         # keeps a vanishing gradient from raising the rate at once, or undoing the annealing.
-        now = sqrt(ratio(squared_gradient, state.weights)) + run.l2 * size
+        now = rms(squared_gradient, state) + run.l2 * size
         weight = decay * tuned.TRAIL / (minimum(age, tuned.HORIZON) + tuned.TRAIL - 1)
         usual = lerp(usual, now, weight)
         usual = where(state.handed_over > 0, now, usual)
         recent = lerp(recent, now, 1 - run.momentum)
         unit = (1 - run.momentum) * ratio(size, maximum(usual, recent))
     elif not run.step_size_is_known:
-        guess = UNKNOWN_STEP_SIZE * maximum(1.0, sqrt(ratio(squared_gradient, state.weights)))
+        guess = UNKNOWN_STEP_SIZE * maximum(1.0, rms(squared_gradient, state))
         step_size = where(step_size > 0, step_size, guess)
         unit, handed_over = allowance(state, run) * size / step_size, 0.0
     inherited = ratio(handed_over, unit * warmed)
