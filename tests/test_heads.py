@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from harness import KINDS, batch, flat, network, through_file, train, trained, wrapping
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 
 import adlr
 from adlr.rules.drift import heads
@@ -86,6 +87,17 @@ def test_units_that_can_saturate_learn_more_than_the_mean(loss, pretrained):
 def test_weight_decay_does_not_keep_a_head_from_its_targets(build):
     model = network()
     assert fit(model, build(model, total_steps=300, weight_decay=0.1), range(300)) < 1
+
+
+@pytest.mark.parametrize("build", DECAYING[:3])
+def test_clipping_does_not_stall_a_head_whose_share_of_the_gradient_shrinks_as_it_grows(build):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(6, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1)
+    )
+    optimizer = build(model, total_steps=200)
+    optimizer.register_step_pre_hook(lambda *_: clip_grad_norm_(model.parameters(), 1.0) and None)
+    assert fit(model, optimizer, range(200), scale=1e5) < 0.9
 
 
 def test_a_fixed_rate_gives_adamw_though_a_head_has_left():

@@ -160,6 +160,9 @@ class RuleOptimizer(Optimizer):
         for part, measurement in measurements:
             moving = valid if len(verdict.sums) == 1 else valid & (verdict.sums[part][0] > 0)
             measurement.remember(verdict.paced[part], moving & attempt.due)
+        for bucket, part, _ in [item for item in assignments if item.part in rule.leaders]:
+            kept = rule.history_share(states[part], verdict.paced[part])
+            direction.scale_history(bucket, where(valid, kept, 1.0))
         direction.apply(_moves(attempt, verdict, assignments), valid)
         if shared["average"]:
             age, anneals = clock.step - shared["averaged_since"], bool(shared["total_steps"])

@@ -54,6 +54,9 @@ class Direction:
         """How much farther the weights drift in the long run than the momentum shows."""
         return 1.0
 
+    def scale_history(self, bucket: Bucket, share: Scalar) -> None:
+        """As if all past gradients had been this much smaller, if they divide the steps."""
+
     def apply(self, moves: list[Move], valid: Flag) -> None:
         """Moves each bucket at its rate. It changes nothing if `valid` is a false tensor."""
         for move in moves:

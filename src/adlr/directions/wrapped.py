@@ -11,6 +11,7 @@ from torch.optim import SGD, Adam, AdamW
 from torch.optim.optimizer import Optimizer, StateDict
 
 from adlr.directions import Direction, Move
+from adlr.directions.adamw import scale_moments
 from adlr.tensors.buckets import Bucket, Group, members
 from adlr.tensors.rounding import ROUNDING_ERROR
 from adlr.tensors.scalars import Flag, Scalar
@@ -51,6 +52,10 @@ class Wrapped(Direction):
         elif len(betas) and not group.get("eps"):  # no second moment: the last beta is as Lion's
             gain = max(gain, (1 - betas[0]) / (1 - betas[-1]))
         return float(gain ** (1 / 3))
+
+    def scale_history(self, bucket: Bucket, share: Scalar) -> None:
+        if self._is_adam():
+            scale_moments(bucket, share)
 
     def apply(self, moves: list[Move], valid: Flag) -> None:
         """One step of the inner optimizer, or more if a group holds weights of several rates."""

@@ -105,6 +105,9 @@ class Rule(Protocol):
     def decay_share(self, state: Any) -> Scalar:
         """The share of its rate at which a part that has a leader takes its weight decay."""
 
+    def history_share(self, before: Any, paced: Any) -> Scalar:
+        """What the past gradients of such a part count for from this step on, from 0 to 1."""
+
     def follows(self, state: Any, leader: Any) -> Flag:
         """Whether a part counts and moves as its leader's own weights do, while its state rests."""
 
@@ -150,6 +153,9 @@ class OneRate:
         return 1.0
 
     def decay_share(self, state: Any) -> Scalar:
+        return 1.0
+
+    def history_share(self, before: Any, paced: Any) -> Scalar:
         return 1.0
 
     def follows(self, state: Any, leader: Any) -> Flag:

@@ -107,6 +107,9 @@ class Drift:
     def decay_share(self, state: DriftState) -> Scalar:
         return decay_share(state)
 
+    def history_share(self, before: DriftState, paced: DriftState) -> Scalar:
+        return minimum(1.0, paced.shrinkage / before.shrinkage)
+
     def follows(self, state: DriftState, leader: DriftState) -> Flag:
         return where(size.is_apart(state), 1.0, leader.heads_are_far) == 0
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from adlr.rules import Run
 from adlr.rules.drift import tuned
-from adlr.rules.drift.state import DriftState, begin, erasing_rate, pull, rms
+from adlr.rules.drift.state import DriftState, begin, decay_share, erasing_rate, pull, rms
 from adlr.rules.drift.survey import FRESH, Facts, extent
 from adlr.tensors.scalars import (
     Flag,
@@ -19,6 +19,7 @@ from adlr.tensors.scalars import (
     maximum,
     minimum,
     ratio,
+    sqrt,
     where,
 )
 
@@ -53,6 +54,14 @@ def is_apart(head: DriftState) -> Flag:
     """Whether a head that has left is still on its way, or has grown too much to come back."""
     grown = maximum(head.size, head.earned_size) > tuned.LONE_GROWTH * head.least_size
     return (head.measured_at > 0) & (grown | (head.slope_left > tuned.UNFINISHED))
+
+
+def shrinkage(state: DriftState, squared_gradient: Scalar, run: Run) -> Scalar:
+    """Under clipping a head's gradient shrinks as it grows, and Adam's memory would stall it."""
+    now = maximum(decay_share(state), sqrt(ratio(squared_gradient, state.first_squared_gradient)))
+    on_its_way = (state.slope_left > tuned.UNFINISHED) & (run.min_lr != run.max_lr)
+    # Noise and arrival shrink it a little too, and then shorter steps are due.
+    return minimum(state.shrinkage, where(on_its_way, tuned.LONE_GROWTH * now, 1.0))
 
 
 def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:

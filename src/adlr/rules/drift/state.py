@@ -39,6 +39,7 @@ class DriftState(NamedTuple):
     age: Scalar = 0.0
     first_squared_gradient: Scalar = 0.0
     drop: Scalar = 0.0  # in the loss since the anchor, by the gradients on the way
+    shrinkage: Scalar = 1.0  # of a head's gradient on its way, as far as its growth explains that
     earned_size: Scalar = 0.0  # the most that straight travel has shown
     measured_at: Scalar = 0.0  # the age at the last measurement,
     path: Scalar = 0.0  # the sum of the steps allowed since, but for the last one,

@@ -2,7 +2,7 @@
 
 from adlr.rules import Run
 from adlr.rules.drift import chase, tuned
-from adlr.rules.drift.size import Travel, observe
+from adlr.rules.drift.size import Travel, observe, shrinkage
 from adlr.rules.drift.state import (
     DriftState,
     catch_up,
@@ -73,6 +73,7 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
         age=age,
         path=state.path + state.last_step,
         last_step=allowed,
+        shrinkage=shrinkage(state, squared_gradient, run),
         warmed=warmed,
         exempt=where(warmed < 1, state.exempt, 0.0),
         usual_gradient=usual,
