@@ -36,11 +36,11 @@ class Drift:
         muon = 3 * sum(isinstance(direction, Muon) for direction in directions) >= len(matrices)
         if muon and trained:
             self.reach = max(self.reach, 1.5 / np.sqrt(sum(min(w.shape) for w in matrices)))
-        self.least, self.most, self.drop, self.straight = self.size, 0, 0, -1
+        self.least, self.granted, self.earned, self.drop, self.straight = self.size, 0, 0, 0, -1
         self.lone, self.head_leaves = len(weights) == 2, False
         self.has_head = not self.lone and len(weights[-2]) == 1
         if self.lone:
-            self.reach, self.most = np.inf, 4 * self.size
+            self.reach, self.granted = np.inf, 4 * self.size
         self.x = min(self.reach, 0.05) * (0.25 if trained else 1)
         self.muon = muon and not trained
         self.slack = 0.2 if self.muon else 0.45
@@ -83,7 +83,7 @@ class Drift:
         age, warm_up = min(self.t, 2000), 2.5 * np.sqrt(min(length, 2000))
         rms = np.sqrt(np.mean(np.concatenate([g.ravel() for g in grads]) ** 2))
         if self.t == 1 and not self.trained:
-            self.most = max(self.most, rms * (len(grads[0]) if self.lone else 1) / 10)
+            self.granted = max(self.granted, rms * (len(grads[0]) if self.lone else 1) / 10)
         live = np.mean([np.mean(self.sample([g]) != 0) for g in grads])
         if self.sgd:
             grads = [g + self.decay * w for g, w in zip(grads, self.weights, strict=True)]
@@ -139,7 +139,7 @@ class Drift:
             self.straight += a * (confirmed - self.straight)
             roots = self.sample([np.ones_like(weight) for weight in self.weights])
             distance = np.abs(self.anchor - w) @ (g**2 / roots) / (shares @ (g**2 / roots))
-            self.resize(confirmed, distance, max(0, left) * min(1, speed / self.noise(k)))
+            self.resize(confirmed, along, distance, max(0, left) * min(1, speed / self.noise(k)))
             self.drop *= 1 - a
             self.anchor = self.anchor + a * (w - self.anchor)
             jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
@@ -151,15 +151,18 @@ class Drift:
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0
 
-    def resize(self, confirmed, distance, left):
+    def resize(self, confirmed, along, distance, left):
         warmed = min(self.warmed, self.peak) >= 1
         if self.has_head:
-            self.head_leaves = self.straight > 0.9 and (warmed or self.most > 4 * self.size)
+            self.head_leaves = self.straight > 0.9 and (warmed or self.granted > 4 * self.size)
             return
         sure = (any if self.lone else all)([self.t > 80, self.left > 0.4])
         far = warmed and sure and not self.trained and min(self.straight, confirmed) > 0.9
+        if self.lone and self.granted > 4 * self.least and self.size < self.granted:
+            far |= self.agreement > 0 and along > 0
         grown = far * min(2 * self.size, 4 * distance)
-        self.most = max(self.most, grown)
+        self.earned = max(self.earned, grown)
+        most = max(self.granted, self.earned)
         if self.lone and (self.warmed < 1 or self.left > 0.4):
-            self.size = np.clip(self.size * np.exp(left - 0.4), self.least, self.most)
+            self.size = np.clip(self.size * np.exp(left - 0.4), self.least, most)
         self.size = max(self.size, grown)

@@ -74,7 +74,8 @@ def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:
         drop=drop * (1 - weight), straightness=lerp(state.straightness, confirmed, weight)
     )
     whole_way = (1 + tuned.TRAIL) * travel.steep_distance  # since the start, at a steady speed
-    grown = where(_is_far(state, confirmed), minimum(whole_way, state.size / tuned.FLOOR), 0.0)
+    far = _is_far(state, confirmed) | _follows_signal(state, travel)
+    grown = where(far, minimum(whole_way, state.size / tuned.FLOOR), 0.0)
     earned = maximum(state.earned_size, grown)
     most = maximum(minimum(earned, LARGEST), _granted_size(state))
     most = where(state.is_head > 0, LARGEST, most)  # it has left for going straight
@@ -90,8 +91,7 @@ def _watch_heads(state: DriftState, run: Run) -> DriftState:
     """Heads leave when they go straight."""
     # In a warm-up any head may go straight, so it then takes a large first gradient too. Steps of
     # unknown size begin too short to tell even then.
-    large = _granted_size(state) > tuned.LONE_GROWTH * state.least_size
-    telling = (state.warmed >= 1) | (large & run.step_size_is_known)
+    telling = (state.warmed >= 1) | (_began_steeply(state) & run.step_size_is_known)
     far = where(telling & (state.straightness > tuned.STRAIGHT), state.has_heads, 0.0)
     return state._replace(heads_are_far=far, heads_were_far=maximum(state.heads_were_far, far))
 
@@ -106,6 +106,16 @@ def _is_far(state: DriftState, newest: Scalar) -> Flag:
     # Noise hides the slope that is left, and a lone layer has no features to wreck.
     sure = (lasting & unfinished) | ((lasting | unfinished) & (state.outputs > 0))
     return (state.fresh > 0) & (state.has_heads == 0) & (state.warmed >= 1) & straight & sure
+
+
+def _follows_signal(state: DriftState, travel: Travel) -> Flag:
+    """A lone layer whose first gradient showed it far need not go straight, as it may zigzag."""
+    granted = _began_steeply(state) & (state.size < _granted_size(state))
+    return (state.outputs > 0) & granted & (state.agreement > 0) & (travel.drop > 0)
+
+
+def _began_steeply(state: DriftState) -> Flag:
+    return _granted_size(state) > tuned.LONE_GROWTH * state.least_size
 
 
 def _granted_size(state: DriftState) -> Scalar:
