@@ -51,10 +51,13 @@ def label_texts(name, pairs, examples=None, lora=False, held_out=None):
     return tasks.classify(model, (train, held_out), examples)
 
 
+def _contrast(pictures):
+    """The variance of each picture's raw values, which is some 3,000."""
+    return data.raw(pictures).flatten(1).var(1, keepdim=True)
+
+
 def measure_contrast(model):
-    """The variance of a picture's raw values, which is some 3,000."""
-    splits = ((x, data.raw(x).flatten(1).var(1, keepdim=True)) for x, _ in data.cifar(2, 1_000))
-    return tasks.regress(model, *splits)
+    return tasks.regress(model, *((x, _contrast(x)) for x, _ in data.cifar(2, 1_000)))
 
 
 class Regressor(nn.Module):
@@ -103,6 +106,13 @@ def probe_pictures(name):
         return body(F.interpolate(pixels, SIDE, mode="bilinear")).pooler_output.flatten(1)
 
     return _probe(features, data.cifar(shrink=1, held_out=2_000))
+
+
+def probe_contrast(name):
+    probe, pictures = probe_pictures(name), data.cifar(shrink=1, held_out=2_000)
+    pairs = zip((probe.train, probe.test), pictures, strict=True)
+    splits = [(features, _contrast(x[: len(features)])) for (features, _), (x, _) in pairs]
+    return tasks.regress(partial(nn.Linear, probe.train[0].shape[1], 1), *splits)
 
 
 @cache
