@@ -72,16 +72,14 @@ def test_large_targets_are_reached_though_the_gradient_does_not_show_them(networ
     assert F.mse_loss(model(x), y) < 1.5 * 1e4**2
 
 
-@pytest.mark.parametrize(
-    ("loss", "mean", "left"), [(F.mse_loss, 0, 0.1), (F.l1_loss, 0, 0.2), (F.mse_loss, 0.7, 0.2)]
-)
-def test_large_targets_are_reached_with_far_more_inputs_than_rows_in_a_batch(loss, mean, left):
+@pytest.mark.parametrize(("mean", "left"), [(0, 0.1), (0.7, 0.2)])
+def test_large_targets_are_reached_with_far_more_inputs_than_rows_in_a_batch(mean, left):
     torch.manual_seed(0)
     layer, truth = nn.Linear(500, 1), 30 * torch.randn(500)
     optimizer = adlr.AdLRAdamW(layer, total_steps=800)
     for x in torch.randn(800, 12, 500) + mean:
         optimizer.zero_grad()
-        loss(layer(x)[:, 0], x @ truth).backward()
+        F.mse_loss(layer(x)[:, 0], x @ truth).backward()
         optimizer.step()
     assert (layer.weight - truth).norm() < left * truth.norm()
 

@@ -83,6 +83,7 @@ class Drift:
         age, warm_up = min(self.t, 2000), 2.5 * np.sqrt(min(length, 2000))
         rms = np.sqrt(np.mean(np.concatenate([g.ravel() for g in grads]) ** 2))
         if self.t == 1 and not self.trained:
+            self.steep = rms / 10 > 4 * self.size
             self.granted = max(self.granted, rms * (len(grads[0]) if self.lone else 1) / 10)
         live = np.mean([np.mean(self.sample([g]) != 0) for g in grads])
         if self.sgd:
@@ -134,8 +135,7 @@ class Drift:
             watched = g * (self.sample(masks) > 0) if self.has_head else g
             self.drop -= watched @ moved
             along = watched @ (self.anchor - w)
-            highest = 3 if self.lone else 1
-            confirmed = np.clip(along / self.drop, -1, highest) if self.drop > 0 else -1
+            confirmed = np.clip(along / self.drop, -1, 1) if self.drop > 0 else -1
             self.straight += a * (confirmed - self.straight)
             roots = self.sample([np.ones_like(weight) for weight in self.weights])
             distance = np.abs(self.anchor - w) @ (g**2 / roots) / (shares @ (g**2 / roots))
@@ -154,11 +154,11 @@ class Drift:
     def resize(self, confirmed, along, distance, left):
         warmed = min(self.warmed, self.peak) >= 1
         if self.has_head:
-            self.head_leaves = self.straight > 0.9 and (warmed or self.granted > 4 * self.size)
+            self.head_leaves = self.straight > 0.9 and (warmed or self.steep)
             return
-        sure = (any if self.lone else all)([self.t > 80, self.left > 0.4])
-        far = warmed and sure and not self.trained and min(self.straight, confirmed) > 0.9
-        if self.lone and self.granted > 4 * self.least and self.size < self.granted:
+        late = warmed and (self.lone or self.t > 80)
+        far = late and not self.trained and self.left > 0.4 and min(self.straight, confirmed) > 0.9
+        if self.lone and self.steep and self.size < self.granted:
             far |= self.agreement > 0 and along > 0
         grown = far * min(2 * self.size, 4 * distance)
         self.earned = max(self.earned, grown)

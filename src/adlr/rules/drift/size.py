@@ -66,10 +66,7 @@ def shrinkage(state: DriftState, squared_gradient: Scalar, run: Run) -> Scalar:
 
 def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:
     drop, weight = state.drop + travel.last_drop, pull(state)
-    # A bound at 1 counts noise as a bend. That keeps a network from growing on a swing of the game
-    # that it plays, but would hold a lone layer back for good if its batches are small.
-    highest = where(state.outputs > 0, 3.0, 1.0)
-    confirmed = where(drop > 0, clamp(-1.0, ratio(travel.drop, drop), highest), -1.0)
+    confirmed = where(drop > 0, clamp(-1.0, ratio(travel.drop, drop), 1.0), -1.0)
     state = state._replace(
         drop=drop * (1 - weight), straightness=lerp(state.straightness, confirmed, weight)
     )
@@ -102,20 +99,21 @@ def _is_far(state: DriftState, newest: Scalar) -> Flag:
     A GAN's players leave their slope too, but they go round, and a fitted model's slope vanishes.
     """
     straight = minimum(state.straightness, newest) > tuned.STRAIGHT
-    lasting, unfinished = state.age > tuned.PATIENCE, state.slope_left > tuned.UNFINISHED
-    # Noise hides the slope that is left, and a lone layer has no features to wreck.
-    sure = (lasting & unfinished) | ((lasting | unfinished) & (state.outputs > 0))
-    return (state.fresh > 0) & (state.has_heads == 0) & (state.warmed >= 1) & straight & sure
+    still = ((state.age > tuned.PATIENCE) | (state.outputs > 0)) & (state.warmed >= 1)
+    grows = (state.fresh > 0) & (state.has_heads == 0)
+    return grows & straight & still & (state.slope_left > tuned.UNFINISHED)
 
 
 def _follows_signal(state: DriftState, travel: Travel) -> Flag:
-    """A lone layer whose first gradient showed it far need not go straight, as it may zigzag."""
+    """A lone layer whose first gradient showed it far need not go straight: noise hides that."""
     granted = _began_steeply(state) & (state.size < _granted_size(state))
     return (state.outputs > 0) & granted & (state.agreement > 0) & (travel.drop > 0)
 
 
 def _began_steeply(state: DriftState) -> Flag:
-    return _granted_size(state) > tuned.LONE_GROWTH * state.least_size
+    """Not times the outputs, or the noise of a classifier's small batch could pass."""
+    gradient = rms(state.first_squared_gradient, state)
+    return tuned.DISTANCE * gradient > tuned.LONE_GROWTH * state.least_size
 
 
 def _granted_size(state: DriftState) -> Scalar:
