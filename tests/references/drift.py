@@ -139,7 +139,7 @@ class Drift:
             self.straight += a * (confirmed - self.straight)
             roots = self.sample([np.ones_like(weight) for weight in self.weights])
             distance = np.abs(self.anchor - w) @ (g**2 / roots) / (shares @ (g**2 / roots))
-            self.resize(confirmed, along, distance, max(0, left) * min(1, speed / self.noise(k)))
+            self.resize(along, distance, max(0, left) * min(1, speed / self.noise(k)))
             self.drop *= 1 - a
             self.anchor = self.anchor + a * (w - self.anchor)
             jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
@@ -151,13 +151,13 @@ class Drift:
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0
 
-    def resize(self, confirmed, along, distance, left):
+    def resize(self, along, distance, left):
         warmed = min(self.warmed, self.peak) >= 1
         if self.has_head:
             self.head_leaves = self.straight > 0.9 and (warmed or self.steep)
             return
         late = warmed and (self.lone or self.t > 80)
-        far = late and not self.trained and self.left > 0.4 and min(self.straight, confirmed) > 0.9
+        far = late and not self.trained and self.left > 0.4 and self.straight > 0.9
         if self.lone and self.steep and self.size < self.granted:
             far |= self.agreement > 0 and along > 0
         grown = far * min(2 * self.size, 4 * distance)

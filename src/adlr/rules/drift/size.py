@@ -71,7 +71,7 @@ def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:
         drop=drop * (1 - weight), straightness=lerp(state.straightness, confirmed, weight)
     )
     whole_way = (1 + tuned.TRAIL) * travel.steep_distance  # since the start, at a steady speed
-    far = _is_far(state, confirmed) | _follows_signal(state, travel)
+    far = _is_far(state) | _follows_signal(state, travel)
     grown = where(far, minimum(whole_way, state.size / tuned.FLOOR), 0.0)
     earned = maximum(state.earned_size, grown)
     most = maximum(minimum(earned, LARGEST), _granted_size(state))
@@ -93,12 +93,12 @@ def _watch_heads(state: DriftState, run: Run) -> DriftState:
     return state._replace(heads_are_far=far, heads_were_far=maximum(state.heads_were_far, far))
 
 
-def _is_far(state: DriftState, newest: Scalar) -> Flag:
+def _is_far(state: DriftState) -> Flag:
     """Whether the way that the weights have come still slopes down as it did when they took it.
 
     A GAN's players leave their slope too, but they go round, and a fitted model's slope vanishes.
     """
-    straight = minimum(state.straightness, newest) > tuned.STRAIGHT
+    straight = state.straightness > tuned.STRAIGHT
     still = ((state.age > tuned.PATIENCE) | (state.outputs > 0)) & (state.warmed >= 1)
     grows = (state.fresh > 0) & (state.has_heads == 0)
     return grows & straight & still & (state.slope_left > tuned.UNFINISHED)
