@@ -162,7 +162,8 @@ class RuleOptimizer(Optimizer):
             measurement.remember(verdict.paced[part], moving & attempt.due)
         for bucket, part, _ in [item for item in assignments if item.part in rule.leaders]:
             kept = rule.history_share(states[part], verdict.paced[part])
-            direction.scale_history(bucket, where(valid, kept, 1.0))
+            if isinstance(kept, Tensor) or kept < 1:  # as it seldom is
+                direction.scale_history(bucket, where(valid, kept, 1.0))
         direction.apply(_moves(attempt, verdict, assignments), valid)
         if shared["average"]:
             age, anneals = clock.step - shared["averaged_since"], bool(shared["total_steps"])

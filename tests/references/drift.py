@@ -82,7 +82,7 @@ class Drift:
         f, length = self.schedule()
         age, warm_up = min(self.t, 2000), 2.5 * np.sqrt(min(length, 2000))
         rms = np.sqrt(np.mean(np.concatenate([g.ravel() for g in grads]) ** 2))
-        if self.t == 1 and not self.trained:
+        if self.t == 1:
             self.steep = rms / 10 > 4 * self.size
             self.granted = max(self.granted, rms * (len(grads[0]) if self.lone else 1) / 10)
         live = np.mean([np.mean(self.sample([g]) != 0) for g in grads])

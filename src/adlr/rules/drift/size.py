@@ -58,8 +58,10 @@ def is_apart(head: DriftState) -> Flag:
 
 def shrinkage(state: DriftState, squared_gradient: Scalar, run: Run) -> Scalar:
     """Under clipping a head's gradient shrinks as it grows, and Adam's memory would stall it."""
+    unfinished = (state.is_head > 0) & (state.slope_left > tuned.UNFINISHED)
+    if (on_its_way := unfinished & (run.min_lr != run.max_lr)) is False:
+        return state.shrinkage  # which spares a GPU the kernels below
     now = maximum(decay_share(state), sqrt(ratio(squared_gradient, state.first_squared_gradient)))
-    on_its_way = (state.slope_left > tuned.UNFINISHED) & (run.min_lr != run.max_lr)
     # Noise and arrival shrink it a little too, and then shorter steps are due.
     return minimum(state.shrinkage, where(on_its_way, tuned.LONE_GROWTH * now, 1.0))
 
