@@ -83,6 +83,25 @@ def test_units_that_can_saturate_learn_more_than_the_mean(loss, pretrained):
     assert "head with far to go (1 tensor)" in adlr.explain(optimizer)
 
 
+@pytest.mark.parametrize("inner", [torch.optim.RAdam, torch.optim.RMSprop])
+def test_they_do_so_around_an_optimizer_of_unknown_step_size(inner):
+    model = network(width=64)
+    assert fit(model, wrapping(inner)(model, total_steps=400), range(400)) < 0.7
+
+
+def test_targets_that_jump_late_are_reached():
+    model = network()
+    optimizer = adlr.AdLRAdamW(model, total_steps=600)
+    fit(model, optimizer, range(300), F.l1_loss, scale=0.3)
+    assert fit(model, optimizer, range(300, 600), F.l1_loss, scale=1e3) < 0.9
+
+
+def test_a_head_that_leaves_late_in_a_short_run_still_arrives():
+    model = network()
+    optimizer = adlr.AdLRAdamW(model, total_steps=100)
+    assert fit(model, optimizer, range(100), F.l1_loss, scale=1e6) < 1.2
+
+
 @pytest.mark.parametrize("build", DECAYING)
 def test_weight_decay_does_not_keep_a_head_from_its_targets(build):
     model = network()
@@ -191,3 +210,20 @@ def test_a_state_from_before_heads_had_parts_goes_on(one_head):
     train(model, optimizer, range(20, 30))
     assert flat(model).equal(flat(trained("adamw", 30)[0]))
     assert numbers(optimizer)["fresh"]["has_heads"] == 1 - one_head
+
+
+def test_a_state_that_noted_which_heads_are_apart_goes_on_exactly():
+    def last_weights(age):
+        optimizer = adlr.AdLRAdamW(model := network(), total_steps=60)
+        fit(model, optimizer, range(20))
+        saved = through_file(optimizer.state_dict())
+        age(saved["param_groups"][0]["adlr"]["numbers"]["fresh head 1"])
+        optimizer.load_state_dict(saved)
+        fit(model, optimizer, range(20, 30))
+        return flat(model)
+
+    def as_it_was_saved(head):
+        del head["straight_steps"], head["early_signal"]
+        head["apart"] = 1.0
+
+    assert last_weights(as_it_was_saved).equal(last_weights(lambda _: None))

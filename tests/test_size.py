@@ -72,14 +72,16 @@ def test_large_targets_are_reached_though_the_gradient_does_not_show_them(networ
     assert F.mse_loss(model(x), y) < 1.5 * 1e4**2
 
 
-@pytest.mark.parametrize(("mean", "left"), [(0, 0.1), (0.7, 0.2)])
-def test_large_targets_are_reached_with_far_more_inputs_than_rows_in_a_batch(mean, left):
+@pytest.mark.parametrize(
+    ("mean", "loss", "left"), [(0, F.mse_loss, 0.1), (0.7, F.mse_loss, 0.2), (0, F.l1_loss, 0.1)]
+)
+def test_large_targets_are_reached_with_far_more_inputs_than_rows_in_a_batch(mean, loss, left):
     torch.manual_seed(0)
     layer, truth = nn.Linear(500, 1), 30 * torch.randn(500)
     optimizer = adlr.AdLRAdamW(layer, total_steps=800)
     for x in torch.randn(800, 12, 500) + mean:
         optimizer.zero_grad()
-        F.mse_loss(layer(x)[:, 0], x @ truth).backward()
+        loss(layer(x)[:, 0], x @ truth).backward()
         optimizer.step()
     assert (layer.weight - truth).norm() < left * truth.norm()
 
@@ -106,6 +108,21 @@ def test_players_that_go_round_do_not_grow():
             (sign * a * b).sum().backward()
             optimizer.step()
     assert [growth(optimizer) for optimizer in players.values()] == [1, 1]
+
+
+def test_a_probe_that_memorises_does_not_grow_on_its_signal(monkeypatch):
+    def last_weights():
+        torch.manual_seed(0)
+        layer, y = nn.Linear(600, 5), torch.randint(5, (400,))
+        x = (torch.randn(400, 600) + torch.randn(5, 600)[y] / 10) / 4
+        optimizer = adlr.AdLRAdamW(layer, total_steps=300)
+        fit(layer, optimizer, x, y, range(300), F.cross_entropy, clip=1e-3)  # which hides the fit
+        assert layer(x).argmax(1).equal(y)
+        return flat(layer)
+
+    expected = last_weights()
+    monkeypatch.setattr("adlr.rules.drift.far._signal_builds", lambda _: False)
+    assert last_weights().equal(expected)
 
 
 def test_a_slope_that_vanishes_is_not_followed():

@@ -28,6 +28,15 @@ def under_l1(task):
     return replace(task, loss=F.l1_loss)
 
 
+def centred(task):
+    """With no mean in its inputs or targets, no direction stands out from the gradients' noise."""
+    means = [column.mean(0) for column in task.train]
+    train, test = (
+        tuple(map(torch.sub, split, means, strict=True)) for split in (task.train, task.test)
+    )
+    return replace(task, train=train, test=test)
+
+
 def by_loss(model, loss, train, held_out):
     """For a loss of the model and one tensor, which is scored on the held-out rows as one batch."""
 

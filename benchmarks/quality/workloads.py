@@ -255,6 +255,9 @@ FAR = {
     "probe-resnet50": Workload(lambda: real.probe_pictures(real.RESNET), 1_000, 32, 0.01),
     "probe-mpnet": Workload(lambda: real.probe_texts(real.MPNET, data.glosses), 300, 64, 0.01),
     "probe-contrast": Workload(lambda: real.probe_contrast(real.RESNET), 1_000, 8),
+    "probe-contrast-l1": Workload(
+        lambda: tasks.under_l1(tasks.centred(real.probe_contrast(real.RESNET))), 2_000, 4
+    ),
     "linear-inpainting": Workload(lambda: tasks.inpaint(hidden=()), 1_000, 64),
     "diabetes-times-1000": Workload(lambda: tasks.diabetes(unit=1e-3), 1_000, 16),
     "diabetes-l1": Workload(lambda: tasks.under_l1(tasks.diabetes(unit=1e-3)), 1_000, 16),

@@ -134,7 +134,7 @@ class RuleOptimizer(Optimizer):
             run_of(shared, clock, direction, groups),
             states,
             following,
-            shared["adapt"] and rule.due(step - shared["admitted"], direction),
+            shared["adapt"] and rule.due(step - shared["admitted"], states, direction),
         )
         assignments = []
         for bucket in buckets or []:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from commandline import adlr, numbers, started, wait_for
-from distributed import Client
+from distributed import Client, LocalCluster
 
 from adlr.lab.study import store, workers
 
@@ -151,9 +151,19 @@ def test_workers_fit_a_containers_memory(monkeypatch, limit, count):
     assert workers.count_that_fits(workers.Terms(b"", "cpu", 30), model_bytes=1_000) == count
 
 
-def test_a_task_that_kills_its_workers_is_named():
+@pytest.fixture(params=["local", "cluster"])
+def scheduler(request):
+    if request.param == "local":
+        yield ""
+        return
+    here = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(n_workers=1, threads_per_worker=1, **here) as cluster:
+        yield f"--scheduler {cluster.scheduler_address}"
+
+
+def test_a_task_that_kills_its_workers_is_named(scheduler):
     Path("task.py").write_text(
         TASK.replace("from my_layers import Network", "import multiprocessing, os, torch.nn as nn")
         + "Network = lambda: multiprocessing.parent_process() and os._exit(1) or nn.Linear(5, 1)"
     )
-    assert "workers keep dying on" in adlr(f"{STUDY}", status=2)
+    assert "workers keep dying on" in adlr(f"{STUDY} {scheduler}", status=2)

@@ -38,6 +38,7 @@ class Drift:
             self.reach = max(self.reach, 1.5 / np.sqrt(sum(min(w.shape) for w in matrices)))
         self.least, self.granted, self.earned, self.drop, self.straight = self.size, 0, 0, 0, -1
         self.lone, self.head_leaves = len(weights) == 2, False
+        self.signal, self.early, self.bent_at = 1, 0, 1
         self.has_head = not self.lone and len(weights[-2]) == 1
         if self.lone:
             self.reach, self.granted = np.inf, 4 * self.size
@@ -137,28 +138,33 @@ class Drift:
             along = watched @ (self.anchor - w)
             confirmed = np.clip(along / self.drop, -1, 1) if self.drop > 0 else -1
             self.straight += a * (confirmed - self.straight)
+            self.bent_at = self.bent_at if confirmed > 0.9 else self.t
+            self.early = abs(self.signal) if self.t <= 40 else self.early
             roots = self.sample([np.ones_like(weight) for weight in self.weights])
             distance = np.abs(self.anchor - w) @ (g**2 / roots) / (shares @ (g**2 / roots))
             self.resize(along, distance, max(0, left) * min(1, speed / self.noise(k)))
             self.drop *= 1 - a
             self.anchor = self.anchor + a * (w - self.anchor)
             jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
-            signal = self.agreement / jitter
+            self.signal = self.agreement / jitter
             self.alive += a * (live - self.alive)
             self.most_alive = max(self.most_alive, self.alive)
             target = 0 if self.trained else 4 * (1 - self.alive / self.most_alive) - self.slack
-            self.x *= np.exp(k * gain * np.clip(signal - target, -1, 1))
+            self.x *= np.exp(k * gain * np.clip(self.signal - target, -1, 1))
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0
 
     def resize(self, along, distance, left):
         warmed = min(self.warmed, self.peak) >= 1
         if self.has_head:
-            self.head_leaves = self.straight > 0.9 and (warmed or self.steep)
+            spell = self.t - self.bent_at > 80 and self.chase < 0.5
+            self.head_leaves = (self.straight > 0.9 or spell) and (warmed or self.steep)
             return
         late = warmed and (self.lone or self.t > 80)
         far = late and not self.trained and self.left > 0.4 and self.straight > 0.9
-        if self.lone and self.steep and self.size < self.granted:
+        building = self.signal > max(2 * self.early, self.straight <= 0.5)
+        hidden = building and warmed and self.t > 80 and self.left < 0.4
+        if self.lone and (hidden or (self.steep and self.size < self.granted)):
             far |= self.agreement > 0 and along > 0
         grown = far * min(2 * self.size, 4 * distance)
         self.earned = max(self.earned, grown)

@@ -84,7 +84,7 @@ class Rule(Protocol):
         that take orthogonal steps.
         """
 
-    def due(self, step: Scalar, direction: Direction) -> Flag:
+    def due(self, step: Scalar, states: dict[str, Any], direction: Direction) -> Flag:
         """Whether this step, counted from the last admission, is measured."""
 
     def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> list[Measurement]:
@@ -143,7 +143,7 @@ class OneRate:
     ) -> tuple[list[int], list[Any]]:
         return [0] * len(members), states
 
-    def due(self, step: Scalar, direction: Direction) -> Flag:
+    def due(self, step: Scalar, states: dict[str, Any], direction: Direction) -> Flag:
         return True
 
     def pace(self, state: Any, squared_gradient: Scalar, run: Run) -> Any:

@@ -82,8 +82,12 @@ class Drift:
             members, frozen, states, orthogonal, self.pretrained, adapting, shard_group
         )
 
-    def due(self, step: Scalar, direction: Direction) -> Flag:
-        """Two steps in a row show the length of one, if that is not known."""
+    def due(self, step: Scalar, states: dict[str, DriftState], direction: Direction) -> Flag:
+        """The youngest part sets the pace, and a head begins its life when it leaves."""
+        for name in [name for name in states if name in heads.LEADERS]:
+            follows = self.follows(states[name], states[heads.LEADERS[name]])
+            step = where(follows, step, minimum(step, states[name].age + 1))
+        # Two steps in a row show the length of one, if that is not known.
         in_a_row = 1 if direction.step_size_is_known else 2
         return step % minimum(SPARSEST, 1 + step // THINNING) < in_a_row
 

@@ -17,11 +17,10 @@ def observe(state: DriftState, steps: Scalar, run: Run) -> DriftState:
     return state._replace(chase=where(state.warmed < 1, 0.0, clamp(0.0, state.chase + change, 1.0)))
 
 
-def ceiling_share(state: DriftState, run: Run) -> Scalar:
+def ceiling_share(state: DriftState) -> Scalar:
     """A player that outruns the other collapses, however well the signal speaks of its rate."""
     # A head that has left no longer shows its lag here, by which a value network guards a policy.
-    unseen = state.heads_were_far if _can_tell(run) else 0.0
-    return maximum(tuned.FLOOR, 1 - maximum(state.chase, unseen))
+    return maximum(tuned.FLOOR, 1 - maximum(state.chase, state.heads_were_far))
 
 
 def momentum_share(state: DriftState, run: Run) -> Scalar:

@@ -4,38 +4,15 @@ That is so if they begin at nothing, if a regression's targets are large, and fo
 trains alone, as a linear probe does.
 """
 
-from typing import NamedTuple
-
 from adlr.rules import Run
 from adlr.rules.drift import tuned
-from adlr.rules.drift.state import DriftState, begin, decay_share, erasing_rate, pull, rms
+from adlr.rules.drift.far import Travel, is_far
+from adlr.rules.drift.state import DriftState, begin, decay_share, erasing_rate, rms
 from adlr.rules.drift.survey import FRESH, Facts, extent
-from adlr.tensors.scalars import (
-    Flag,
-    Scalar,
-    clamp,
-    exp,
-    lerp,
-    maximum,
-    minimum,
-    ratio,
-    sqrt,
-    where,
-)
+from adlr.tensors.scalars import Flag, Scalar, exp, maximum, minimum, ratio, sqrt, where
 
 UNBOUNDED = 1e9
 LARGEST = 1e9  # on a slope with no end, the squares of larger weights would overflow
-
-
-class Travel(NamedTuple):
-    """What one measurement shows of the way that the weights have come."""
-
-    distance: Scalar  # from the anchor, as a root mean square
-    steep_distance: Scalar  # weighted by squared gradients, since a layer may travel alone
-    drop: Scalar  # in the loss over that distance, by the newest gradient
-    last_drop: Scalar  # the same since the last measurement
-    slope_left: Scalar
-    coherence: Scalar
 
 
 def begin_alone(state: DriftState, outputs: int) -> DriftState:
@@ -66,56 +43,19 @@ def shrinkage(state: DriftState, squared_gradient: Scalar, run: Run) -> Scalar:
     return minimum(state.shrinkage, where(on_its_way, tuned.LONE_GROWTH * now, 1.0))
 
 
-def observe(state: DriftState, travel: Travel, run: Run) -> DriftState:
-    drop, weight = state.drop + travel.last_drop, pull(state)
-    confirmed = where(drop > 0, clamp(-1.0, ratio(travel.drop, drop), 1.0), -1.0)
-    state = state._replace(
-        drop=drop * (1 - weight), straightness=lerp(state.straightness, confirmed, weight)
-    )
+def resize(state: DriftState, travel: Travel, run: Run) -> DriftState:
     whole_way = (1 + tuned.TRAIL) * travel.steep_distance  # since the start, at a steady speed
-    far = _is_far(state) | _follows_signal(state, travel)
-    grown = where(far, minimum(whole_way, state.size / tuned.FLOOR), 0.0)
+    granted = _granted_size(state)
+    grown = where(is_far(state, travel, granted), minimum(whole_way, state.size / tuned.FLOOR), 0.0)
     earned = maximum(state.earned_size, grown)
-    most = maximum(minimum(earned, LARGEST), _granted_size(state))
+    most = maximum(minimum(earned, LARGEST), granted)
     most = where(state.is_head > 0, LARGEST, most)  # it has left for going straight
     if run.weight_decay:
         most = minimum(most, erasing_rate(state, run) / tuned.TOP)
     # Jitter must not count, or it would feed itself.
     shown = where((state.blank > 0) & (state.agreement > 0), travel.distance, minimum(grown, most))
     size = maximum(_searched_size(state, travel, most, run), shown)
-    return _watch_heads(state._replace(size=size, earned_size=earned), run)
-
-
-def _watch_heads(state: DriftState, run: Run) -> DriftState:
-    """Heads leave when they go straight."""
-    # In a warm-up any head may go straight, so it then takes a large first gradient too. Steps of
-    # unknown size begin too short to tell even then.
-    telling = (state.warmed >= 1) | (_began_steeply(state) & run.step_size_is_known)
-    far = where(telling & (state.straightness > tuned.STRAIGHT), state.has_heads, 0.0)
-    return state._replace(heads_are_far=far, heads_were_far=maximum(state.heads_were_far, far))
-
-
-def _is_far(state: DriftState) -> Flag:
-    """Whether the way that the weights have come still slopes down as it did when they took it.
-
-    A GAN's players leave their slope too, but they go round, and a fitted model's slope vanishes.
-    """
-    straight = state.straightness > tuned.STRAIGHT
-    still = ((state.age > tuned.PATIENCE) | (state.outputs > 0)) & (state.warmed >= 1)
-    grows = (state.fresh > 0) & (state.has_heads == 0)
-    return grows & straight & still & (state.slope_left > tuned.UNFINISHED)
-
-
-def _follows_signal(state: DriftState, travel: Travel) -> Flag:
-    """A lone layer whose first gradient showed it far need not go straight: noise hides that."""
-    granted = _began_steeply(state) & (state.size < _granted_size(state))
-    return (state.outputs > 0) & granted & (state.agreement > 0) & (travel.drop > 0)
-
-
-def _began_steeply(state: DriftState) -> Flag:
-    """Not times the outputs, or the noise of a classifier's small batch could pass."""
-    gradient = rms(state.first_squared_gradient, state)
-    return tuned.DISTANCE * gradient > tuned.LONE_GROWTH * state.least_size
+    return state._replace(size=size, earned_size=earned)
 
 
 def _granted_size(state: DriftState) -> Scalar:

@@ -1,8 +1,8 @@
 """The rate of one part of the weights: a ceiling keeps it safe, and the signal tunes it below."""
 
 from adlr.rules import Run
-from adlr.rules.drift import chase, tuned
-from adlr.rules.drift.size import Travel, observe, shrinkage
+from adlr.rules.drift import chase, far, tuned
+from adlr.rules.drift.size import resize, shrinkage
 from adlr.rules.drift.state import (
     DriftState,
     catch_up,
@@ -118,8 +118,9 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     distances = sqrt(ratio(away, count)), ratio(steep_away, steepness)
     watching = state.has_heads > 0
     drops = where(watching, heads_along, along), -where(watching, heads_uphill, uphill)
-    travel = Travel(*distances, *drops, slope_left, speed / speed_of_noise)
-    state = observe(state._replace(agreement=agreement), travel, run)
+    travel = far.Travel(*distances, *drops, slope_left, speed / speed_of_noise)
+    state = far.observe(state._replace(agreement=agreement), travel)
+    state = resize(state, travel, run)
     return state._replace(
         signal=signal,
         target=target,
@@ -150,7 +151,7 @@ def _bounded(state: DriftState, run: Run) -> tuple[Scalar, Scalar]:
         reach = minimum(reach, state.sgd_reach * where(state.fresh > 0, damping, 1.0))
     # Under a scheduler's warm-up the signal speaks of a lower rate, and would wind Muon's up.
     top = where((state.orthogonal > 0) & (run.clock.warm_up >= 1), tuned.MUON_TOP, tuned.TOP)
-    allowed = chase.ceiling_share(state, run) * minimum(top, reach * leeway)
+    allowed = chase.ceiling_share(state) * minimum(top, reach * leeway)
     ceiling = maximum(allowed, state.inherited)
     starts = (state.age == 0) & (state.fresh > 0)
     return where(starts, minimum(state.relative_rate, reach), state.relative_rate), ceiling
