@@ -1,6 +1,7 @@
 """What each of two gloo ranks runs for test_distributed.py. It saves what it saw, by scenario."""
 
 import sys
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -63,12 +64,7 @@ def fsdp2(kind):
 
 
 def fsdp2_sampled(kind):
-    with sampling():
-        return fsdp2(kind)
-
-
-def fsdp2_resumed(kind):
-    """The last weights after a resume from a sharded checkpoint, and from a full one."""
+    """A whole run, and its last weights after a resume from a sharded and a full checkpoint."""
     folder, full = Path(sys.argv[2], kind), StateDictOptions(full_state_dict=True)
 
     def finish(weights, state, options=None):
@@ -79,12 +75,14 @@ def fsdp2_resumed(kind):
 
     with sampling():
         net, optimizer = sharded(kind)
-        run(net, optimizer, range(MIDWAY))
+        first = run(net, optimizer, range(MIDWAY))["rates"]
         dcp.save(dict(zip("mo", get_state_dict(net, optimizer), strict=True)), checkpoint_id=folder)
         loaded = dict(zip("mo", get_state_dict(*sharded(kind)), strict=True))
         dcp.load(loaded, checkpoint_id=folder)
-        gathered = get_state_dict(net, optimizer, options=full)
-        return {"sharded": finish(loaded["m"], loaded["o"]), "full": finish(*gathered, full)}
+        gathered = deepcopy(get_state_dict(net, optimizer, options=full))
+        resumed = {"sharded": finish(loaded["m"], loaded["o"]), "full": finish(*gathered, full)}
+        rest = run(net, optimizer, range(MIDWAY, STEPS))
+        return rest | resumed | {"rates": first + rest["rates"]}
 
 
 def fsdp2_nan_on_one_rank(kind):
@@ -249,7 +247,7 @@ def equal_matrices(kind, parallel=True):
 SCENARIOS = {
     "equal_matrices": equal_matrices,
     **{f.__name__: f for f in (fsdp1_wrapped_late, zero_averaged_and_extended, tensor_parallel)},
-    **{f.__name__: f for f in (ddp, fsdp2, fsdp2_sampled, fsdp2_resumed, fsdp2_nan_on_one_rank)},
+    **{f.__name__: f for f in (ddp, fsdp2, fsdp2_sampled, fsdp2_nan_on_one_rank)},
     **{f"{how}_validated": partial(validated, how=how) for how in ("fsdp1", "fsdp2", "zero")},
     "zero": zero,
     "fsdp1": fsdp1,

@@ -40,6 +40,9 @@ def compiled_run(kind, backend, steps, scheduled=False):
     train(twin, eager, steps, decay)
     torch.testing.assert_close(flat(model), flat(twin))
     assert adlr.diagnostics(optimizer) == pytest.approx(adlr.diagnostics(eager) | {"skipped": 1})
+    backward(model, 0, torch.nan)
+    with pytest.raises(RuntimeError, match="stay NaN"):  # and is not skipped for ever in silence
+        [compiled() for _ in range(100)]
 
 
 @pytest.mark.parametrize("kind", ["sgd", "muon", "paper", "caffe"])  # inductor takes "adamw"
@@ -89,15 +92,6 @@ def test_a_head_leaves_within_one_graph(monkeypatch):
     compiled = run(lambda step: torch.compile(step, backend=counter, fullgraph=True))
     torch.testing.assert_close(compiled, run(lambda step: step))
     assert counter.frame_count <= 2
-
-
-def test_a_compiled_step_is_not_skipped_for_ever_in_silence():
-    torch.compiler.reset()
-    model, optimizer = setup("paper")  # the smallest graph: the check is the same for every rule
-    step = torch.compile(optimizer.step, backend="aot_eager", fullgraph=True)
-    backward(model, 0, torch.nan)
-    with pytest.raises(RuntimeError, match="stay NaN"):
-        [step() for _ in range(100)]
 
 
 def test_a_compiled_step_keeps_the_rounding_error():

@@ -195,6 +195,14 @@ def test_a_head_that_has_grown_keeps_its_rate_when_a_layer_is_unfrozen():
     assert numbers(optimizer)["fresh head 1"]["rate"] > before / 4 > 1
 
 
+@pytest.mark.parametrize("frozen_at", [60, 61, 62])
+def test_the_rest_is_still_measured_once_a_head_is_frozen(frozen_at):
+    fit(model := network(), optimizer := adlr.AdLRAdamW(model), range(frozen_at))
+    model[-1].requires_grad_(False)
+    fit(model, optimizer, range(frozen_at, 80))
+    assert numbers(optimizer)["fresh"]["measured_at"] > 75
+
+
 @pytest.mark.parametrize("one_head", [0.0, 1.0])
 def test_a_state_from_before_heads_had_parts_goes_on(one_head):
     model, optimizer = trained("adamw", 20)

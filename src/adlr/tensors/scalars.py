@@ -80,4 +80,4 @@ def write(numbers: Tensor, values: Sequence[Scalar], valid: Flag) -> None:
 def choose[Numbers: tuple[Scalar, ...]](flag: Flag, a: Numbers, b: Numbers) -> Numbers:
     """`where` for two named tuples."""
     kind: Callable[..., Numbers] = type(a)
-    return kind(*[where(flag, *pair) for pair in zip(a, b, strict=True)])
+    return kind(*[x if x is y else where(flag, x, y) for x, y in zip(a, b, strict=True)])

@@ -83,13 +83,15 @@ class Drift:
         )
 
     def due(self, step: Scalar, states: dict[str, DriftState], direction: Direction) -> Flag:
-        """The youngest part sets the pace, and a head begins its life when it leaves."""
+        """A head that leaves late is measured as often as a new part, or it would grow slowly."""
+        youngest = step
         for name in [name for name in states if name in heads.LEADERS]:
-            follows = self.follows(states[name], states[heads.LEADERS[name]])
-            step = where(follows, step, minimum(step, states[name].age + 1))
+            head, leader = states[name], states[heads.LEADERS[name]]
+            unhurried = self.follows(head, leader) | (leader.warmed < 1)  # or it would overshoot
+            youngest = minimum(youngest, where(unhurried, step, head.age + 1))
         # Two steps in a row show the length of one, if that is not known.
         in_a_row = 1 if direction.step_size_is_known else 2
-        return step % minimum(SPARSEST, 1 + step // THINNING) < in_a_row
+        return step % minimum(SPARSEST, 1 + youngest // THINNING) < in_a_row
 
     def measure(self, bucket: Bucket, share: Scalar, direction: Direction) -> list[Measurement]:
         known = direction.step_size_is_known

@@ -17,10 +17,12 @@ def observe(state: DriftState, steps: Scalar, run: Run) -> DriftState:
     return state._replace(chase=where(state.warmed < 1, 0.0, clamp(0.0, state.chase + change, 1.0)))
 
 
-def ceiling_share(state: DriftState) -> Scalar:
+def ceiling_share(state: DriftState, run: Run) -> Scalar:
     """A player that outruns the other collapses, however well the signal speaks of its rate."""
     # A head that has left no longer shows its lag here, by which a value network guards a policy.
-    return maximum(tuned.FLOOR, 1 - maximum(state.chase, state.heads_were_far))
+    # Where no chase can be told, the halving only keeps a body on a slope from saturating.
+    guarded = _can_tell(run) or state.slope_left > tuned.UNFINISHED
+    return maximum(tuned.FLOOR, 1 - maximum(state.chase, state.heads_were_far * guarded))
 
 
 def momentum_share(state: DriftState, run: Run) -> Scalar:

@@ -151,7 +151,7 @@ def _bounded(state: DriftState, run: Run) -> tuple[Scalar, Scalar]:
         reach = minimum(reach, state.sgd_reach * where(state.fresh > 0, damping, 1.0))
     # Under a scheduler's warm-up the signal speaks of a lower rate, and would wind Muon's up.
     top = where((state.orthogonal > 0) & (run.clock.warm_up >= 1), tuned.MUON_TOP, tuned.TOP)
-    allowed = chase.ceiling_share(state) * minimum(top, reach * leeway)
+    allowed = chase.ceiling_share(state, run) * minimum(top, reach * leeway)
     ceiling = maximum(allowed, state.inherited)
     starts = (state.age == 0) & (state.fresh > 0)
     return where(starts, minimum(state.relative_rate, reach), state.relative_rate), ceiling
