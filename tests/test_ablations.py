@@ -52,6 +52,7 @@ CASES = {
     "travel": (narrow, steady),
     "heads": (lambda: [*narrow(), torch.randn(1, 10) / 4], steady),
     "search": (lambda: [*wide(), torch.zeros(100)], steady),
+    "building": (lambda: [*wide(), torch.zeros(100)], lambda _: 0.1),
     "gentleness": (lambda: [structured(30, 30)], steady),
     "table-rate": (lambda: [torch.randn(300, 8), *narrow()], steady),
     "head-rate": (lambda: [structured(30, 30), structured(30, 30), *narrow()], steady),

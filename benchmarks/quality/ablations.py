@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import adlr
-from adlr.rules.drift import admission, chase, heads, steering, survey, tuned
+from adlr.rules.drift import admission, chase, far, heads, steering, survey, tuned
 from adlr.rules.drift.state import begin
 
 
@@ -61,6 +61,7 @@ WITHOUT = {
     "table-rate": lambda: mock.patch.object(survey, "TABLE_SIZE", math.inf),
     "head-rate": _one_part,
     "travel": _constants(STRAIGHT=math.inf),
+    "building": lambda: mock.patch.object(far, "_signal_builds", lambda _: False),
     "heads": lambda: mock.patch.object(heads, "find", return_value=[]),
     "search": lambda: mock.patch.object(survey, "lone_outputs", return_value=0),
 }
