@@ -197,7 +197,7 @@ def test_a_head_that_has_grown_keeps_its_rate_when_a_layer_is_unfrozen():
 
 @pytest.mark.parametrize("frozen_at", [60, 61, 62])
 def test_the_rest_is_still_measured_once_a_head_is_frozen(frozen_at):
-    fit(model := network(), optimizer := adlr.AdLRAdamW(model), range(frozen_at))
+    fit(model := network(), optimizer := adlr.AdLRAdamW(model, total_steps=100), range(frozen_at))
     model[-1].requires_grad_(False)
     fit(model, optimizer, range(frozen_at, 80))
     assert numbers(optimizer)["fresh"]["measured_at"] > 75

@@ -61,7 +61,7 @@ WITHOUT = {
     "table-rate": lambda: mock.patch.object(survey, "TABLE_SIZE", math.inf),
     "head-rate": _one_part,
     "travel": _constants(STRAIGHT=math.inf),
-    "building": lambda: mock.patch.object(far, "_signal_builds", lambda _: False),
+    "building": lambda: mock.patch.object(far, "_signal_builds", return_value=False),
     "heads": lambda: mock.patch.object(heads, "find", return_value=[]),
     "search": lambda: mock.patch.object(survey, "lone_outputs", return_value=0),
 }

@@ -21,7 +21,7 @@ class Travel(NamedTuple):
 def observe(state: DriftState, travel: Travel) -> DriftState:
     drop, weight = state.drop + travel.last_drop, pull(state)
     confirmed = where(drop > 0, clamp(-1.0, ratio(travel.drop, drop), 1.0), -1.0)
-    steps, early = state.age - state.measured_at, state.age <= tuned.FLOOR * tuned.PATIENCE
+    steps, early = state.age - state.measured_at, state.age <= tuned.PATIENCE / tuned.BUILDING
     state = state._replace(
         drop=drop * (1 - weight),
         straightness=lerp(state.straightness, confirmed, weight),
@@ -48,15 +48,15 @@ def _heads_go_straight(state: DriftState) -> Flag:
     # In a warm-up any head may go straight, so it then takes a large first gradient too.
     telling = (state.warmed >= 1) | _began_steeply(state)
     # The mean is slow to see targets that jump. A GAN's critic has straight spells too.
-    lately = (state.straight_steps > tuned.PATIENCE) & (state.chase < tuned.FLOOR)
+    lately = (state.straight_steps > tuned.PATIENCE) & (state.chase < 1 - tuned.FLOOR)
     return telling & ((state.straightness > tuned.STRAIGHT) | lately)
 
 
 def _signal_builds(state: DriftState) -> Flag:
     """On an even slope it rises with the age, and it falls for a probe that memorises."""
     noisy = state.slope_left < tuned.UNFINISHED  # a GAN's players leave more
-    least = where(state.straightness > tuned.FLOOR, 0.0, 1.0)  # above a fitted model's noise
-    return noisy & (state.signal > maximum(state.early_signal / tuned.FLOOR, least))
+    least = where(state.straightness > tuned.ROUGHLY_STRAIGHT, 0.0, 1.0)
+    return noisy & (state.signal > maximum(tuned.BUILDING * state.early_signal, least))
 
 
 def _began_steeply(state: DriftState) -> Flag:

@@ -42,7 +42,7 @@ class DriftState(NamedTuple):
     shrinkage: Scalar = 1.0  # of a head's gradient on its way, as far as its growth explains that
     earned_size: Scalar = 0.0  # the most that straight travel has shown
     straight_steps: Scalar = 0.0  # for which every measurement has confirmed the drop
-    early_signal: Scalar = 1e9  # its magnitude at half of the patience, or else out of reach
+    early_signal: Scalar = 1e9  # its magnitude, to compare with; out of reach until it is known
     measured_at: Scalar = 0.0  # the age at the last measurement,
     path: Scalar = 0.0  # the sum of the steps allowed since, but for the last one,
     last_step: Scalar = 0.0  # which no measurement has seen

@@ -1,4 +1,4 @@
-"""The 25 numbers that are tuned. A relative rate is a step over the size of the weights."""
+"""The 27 numbers that are tuned. A relative rate is a step over the size of the weights."""
 
 from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED
 
@@ -28,6 +28,8 @@ MUON_TRAINED_REACH = 1.5  # for a span that counts ranks: above it, narrow model
 STRAIGHT = 0.9  # a GAN's straightness is far below it, and a value network's just below
 PATIENCE = 80  # steps for which any network may go straight
 UNFINISHED = 0.4  # the share of the slope that steps should leave: with less, a probe memorises
+BUILDING = 2.0  # the rise of a noisy lone layer's signal, over as many times the age, that counts
+ROUGHLY_STRAIGHT = 0.5  # below it, a clipped probe's signal can rise so much by chance
 # Above either of these, GANs with a linear player spiral.
 DISTANCE = 0.1  # the size that is granted, over the way to go that the first gradient shows
 LONE_GROWTH = 4.0  # a lone layer may grow by so much, whatever its gradient
