@@ -69,11 +69,11 @@ def test_it_saves_a_run_that_memorises(drift_kind):
     for step in range(1, 401):
         for net, its_optimizer in ((model, optimizer), (twin, plain)):
             its_optimizer.zero_grad()
-            loss_on(net, *batch(0, 16)).backward()
+            loss_on(net, *batch(0, 12)).backward()
             its_optimizer.step()
         if step % 10 == 0:
             adlr.validate(optimizer, model, lambda: held_out(model))
-    assert adlr.load_best(optimizer, model) == held_out(model) < 0.95 * held_out(twin)
+    assert adlr.load_best(optimizer, model) == held_out(model) < 0.8 * held_out(twin)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
