@@ -85,7 +85,10 @@ def test_units_that_can_saturate_learn_more_than_the_mean(loss, pretrained):
 
 @pytest.mark.parametrize("inner", [torch.optim.RAdam, torch.optim.RMSprop])
 def test_they_do_so_around_an_optimizer_of_unknown_step_size(inner):
-    model = network(width=64)
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(6, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1)
+    )
     assert fit(model, wrapping(inner)(model, total_steps=400), range(400)) < 0.7
 
 
