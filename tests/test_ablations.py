@@ -13,7 +13,7 @@ def structured(rows, columns):
     return torch.randn(rows, 1) * torch.randn(columns) / 10
 
 
-def last_weights(build, matrices, drift, steps=200):
+def last_weights(build, matrices, drift, steps=200, outputs=torch.clone):
     """Gradients are noise plus a drift, and a tenth of them die midway."""
     torch.manual_seed(0)
     weights = nn.ParameterList(matrices())
@@ -22,6 +22,7 @@ def last_weights(build, matrices, drift, steps=200):
         for weight in weights:
             weight.grad = torch.randn_like(weight) + drift(weight.detach())
             weight.grad[: len(weight) // 10] *= step < 40
+            weight.grad = outputs(weight.grad)
         optimizer.step()
     return flat(weights)
 
@@ -43,6 +44,11 @@ def circling(weight):
     return 50 * torch.cat([second, -first]) + 10 * weight
 
 
+def under_softmax(grad):
+    half = grad[: len(grad) // 2]
+    return torch.cat([half, -half])
+
+
 CASES = {
     **dict.fromkeys(["signal", "slack", "dying", "warm-up"], (narrow, torch.clone)),
     **dict.fromkeys(["chase", "lasting-chase"], (narrow, circling)),
@@ -52,7 +58,8 @@ CASES = {
     "travel": (narrow, steady),
     "heads": (lambda: [*narrow(), torch.randn(1, 10) / 4], steady),
     "search": (lambda: [*wide(), torch.zeros(100)], steady),
-    "building": (lambda: [*wide(), torch.zeros(100)], lambda _: 0.1),
+    "leaps": (lambda: [*wide(), torch.zeros(100)], lambda _: 0.1),
+    "building": (lambda: [*wide(), torch.zeros(100)], lambda _: 0.1, 200, under_softmax),
     "gentleness": (lambda: [structured(30, 30)], steady),
     "table-rate": (lambda: [torch.randn(300, 8), *narrow()], steady),
     "head-rate": (lambda: [structured(30, 30), structured(30, 30), *narrow()], steady),

@@ -234,7 +234,7 @@ def test_a_state_that_noted_which_heads_are_apart_goes_on_exactly():
         return flat(model)
 
     def as_it_was_saved(head):
-        del head["straight_steps"], head["early_signal"]
+        del head["straight_steps"], head["early_signal"], head["may_leap"], head["leap"]
         head["apart"] = 1.0
 
     assert last_weights(as_it_was_saved).equal(last_weights(lambda _: None))

@@ -86,6 +86,27 @@ def test_large_targets_are_reached_with_far_more_inputs_than_rows_in_a_batch(mea
     assert (layer.weight - truth).norm() < left * truth.norm()
 
 
+@pytest.mark.parametrize(
+    ("build", "inputs", "rows", "steps"),
+    [
+        (adlr.AdLRAdamW, 100, 16, 200),
+        (adlr.AdLRAdamW, 10, 16, 100),
+        (adlr.AdLRAdamW, 3, 2, 200),
+        (adlr.AdLR, 100, 16, 200),
+        (wrapping(torch.optim.NAdam), 100, 16, 200),
+    ],
+)
+def test_a_short_noisy_run_reaches_large_targets_under_l1(build, inputs, rows, steps):
+    torch.manual_seed(0)
+    layer, truth = nn.Linear(inputs, 1), 300 * torch.randn(inputs)
+    optimizer = build(layer.parameters(), total_steps=steps)
+    for x in torch.randn(steps, rows, inputs):
+        optimizer.zero_grad()
+        F.l1_loss(layer(x)[:, 0], x @ truth).backward()
+        optimizer.step()
+    assert (layer.weight - truth).norm() < 0.2 * truth.norm()
+
+
 def test_a_line_is_fitted_in_a_hundred_steps_on_all_its_points():
     torch.manual_seed(1)
     layer, x = nn.Linear(1, 1), torch.randn(200, 1).repeat_interleave(10, 0)
@@ -110,7 +131,7 @@ def test_players_that_go_round_do_not_grow():
     assert [growth(optimizer) for optimizer in players.values()] == [1, 1]
 
 
-def test_a_probe_that_memorises_does_not_grow_on_its_signal(monkeypatch):
+def test_a_probe_that_memorises_neither_leaps_nor_grows_on_its_signal(monkeypatch):
     def last_weights():
         torch.manual_seed(0)
         layer, y = nn.Linear(600, 5), torch.randint(5, (400,))
@@ -122,6 +143,7 @@ def test_a_probe_that_memorises_does_not_grow_on_its_signal(monkeypatch):
 
     expected = last_weights()
     monkeypatch.setattr("adlr.rules.drift.far._signal_builds", lambda _: False)
+    monkeypatch.setattr("adlr.rules.drift.leaps._slope_goes_on", lambda *_: False)
     assert last_weights().equal(expected)
 
 
@@ -155,6 +177,18 @@ def test_growth_resumes_exactly(pause, loss):
     assert last_weights(pause).equal(last_weights(130))
 
 
+@pytest.mark.parametrize(("steepening", "leaps"), [(1.0, True), (1.2, False)])
+def test_a_layer_leaps_on_an_even_slope_but_not_on_one_that_a_critic_steepens(steepening, leaps):
+    torch.manual_seed(0)
+    optimizer = adlr.AdLRAdamW(layer := nn.Linear(20, 3))
+    for step in range(30):
+        for weight in layer.parameters():
+            weight.grad = torch.full_like(weight, 0.01 * steepening**step)
+        optimizer.step()
+    assert ("leaping" in adlr.explain(optimizer)) == leaps
+    assert (growth(optimizer) > 4) == leaps
+
+
 def rate_on_a_steady_slope(kind, weights):
     optimizer = KINDS[kind](weights)
     for weight in weights:
@@ -167,13 +201,14 @@ def rate_on_a_steady_slope(kind, weights):
 @pytest.mark.parametrize(
     ("kind", "outputs", "growth"), [("adamw", 3, 4), ("adamw", 1, 1), ("wrapped", 3, 1)]
 )
-def test_a_slope_with_no_end_lifts_the_rate_only_so_far_and_a_critics_not_at_all(
+def test_the_search_alone_lifts_the_rate_only_so_far_and_a_critics_not_at_all(
     kind, outputs, growth, monkeypatch
 ):
     def rate():
         torch.manual_seed(0)
         return rate_on_a_steady_slope(kind, list(nn.Linear(20, outputs).parameters()))
 
+    monkeypatch.setattr("adlr.rules.drift.leaps._slope_goes_on", lambda *_: False)
     searched = rate()
     monkeypatch.setattr("adlr.rules.drift.survey.lone_outputs", lambda _: 0)
     assert searched == pytest.approx(growth * rate())

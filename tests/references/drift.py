@@ -1,6 +1,6 @@
 """The drift rule, as docs/rules.md states it, for a chain of fresh or of trained layers.
 
-It holds until a head leaves.
+It holds until a head leaves, and for no softmax on a lone layer.
 """
 
 from itertools import count
@@ -39,6 +39,7 @@ class Drift:
         self.least, self.granted, self.earned, self.drop, self.straight = self.size, 0, 0, 0, -1
         self.lone, self.head_leaves = len(weights) == 2, False
         self.signal, self.early, self.bent_at = 1, 0, 1
+        self.usual_drop = self.early_steepness = self.leap = 0
         self.has_head = not self.lone and len(weights[-2]) == 1
         if self.lone:
             self.reach, self.granted = np.inf, 4 * self.size
@@ -99,7 +100,8 @@ class Drift:
         x = self.x
         if not (self.muon or self.sgd or self.trained) and self.t <= 71:
             x = np.interp(self.left, [0.05, 0.15], [x, min(x, 0.1)])
-        self.rate, size = f * min(self.warmed, self.peak) * x * self.size, self.size
+        size, leap = self.size, min(1, self.peak) * self.leap
+        self.rate = f * max(min(self.warmed, self.peak) * x * size, leap)
         if self.t % min(17, 1 + self.t // 25) == 0:
             gain = (8 if self.trained and self.validated else 2) / (age + warm_up) * f * self.peak
             self.adapt(self.sample(self.weights), self.sample(grads), live, age, gain)
@@ -135,14 +137,18 @@ class Drift:
             masks = [np.full(v.shape, v is self.weights[-2]) for v in self.weights]
             watched = g * (self.sample(masks) > 0) if self.has_head else g
             self.drop -= watched @ moved
+            self.drop = max(0, self.drop) if self.lone else self.drop
+            self.usual_drop += a * (self.drop - self.usual_drop)
             along = watched @ (self.anchor - w)
             confirmed = np.clip(along / self.drop, -1, 1) if self.drop > 0 else -1
             self.straight += a * (confirmed - self.straight)
             self.bent_at = self.bent_at if confirmed > 0.9 else self.t
             self.early = abs(self.signal) if self.t <= 40 else self.early
             roots = self.sample([np.ones_like(weight) for weight in self.weights])
-            distance = np.abs(self.anchor - w) @ (g**2 / roots) / (shares @ (g**2 / roots))
-            self.resize(along, distance, max(0, left) * min(1, speed / self.noise(k)))
+            steepness = shares @ (g**2 / roots)
+            distance = np.abs(self.anchor - w) @ (g**2 / roots) / steepness
+            landed = self.land(along, distance, steepness) if self.lone else 0
+            self.resize(along, distance, max(0, left) * min(1, speed / self.noise(k)), landed)
             self.drop *= 1 - a
             self.anchor = self.anchor + a * (w - self.anchor)
             jitter = self.jitter if self.jitter > 0 else abs(self.agreement)
@@ -154,7 +160,16 @@ class Drift:
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0
 
-    def resize(self, along, distance, left):
+    def land(self, along, distance, steepness):
+        self.early_steepness = max(self.early_steepness, steepness * (self.t <= 8))
+        step = max(self.leap, self.x * min(self.warmed, self.peak) * self.size)
+        self.leap /= 2
+        if self.agreement > self.usual_drop > 0 < along and steepness < 4 * self.early_steepness:
+            self.leap = max(self.leap, min(1.3 * distance, 2 * step))
+            return max(self.size, 0.3 * distance / self.x)
+        return 0
+
+    def resize(self, along, distance, left, landed):
         warmed = min(self.warmed, self.peak) >= 1
         if self.has_head:
             spell = self.t - self.bent_at > 80 and self.chase < 0.5
@@ -166,7 +181,7 @@ class Drift:
         hidden = building and warmed and self.t > 80 and self.left < 0.4
         if self.lone and (hidden or (self.steep and self.size < self.granted)):
             far |= self.agreement > 0 and along > 0
-        grown = far * min(2 * self.size, 4 * distance)
+        grown = max(landed, far * min(2 * self.size, 4 * distance))
         self.earned = max(self.earned, grown)
         most = max(self.granted, self.earned)
         if self.lone and (self.warmed < 1 or self.left > 0.4):

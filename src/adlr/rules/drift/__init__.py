@@ -121,7 +121,9 @@ class Drift:
 
     def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
         signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"
-        if state.warmed < 1:
+        if state.leap > state.relative_rate * state.warmed * state.size:
+            why = "it is leaping, as a layer that trains alone does while its slope goes on"
+        elif state.warmed < 1:
             why = "it is warming up"
         elif state.relative_rate >= state.relative_ceiling:
             why = f"it is at its ceiling, {state.ceiling:.2g} before decay, and {signal}"

@@ -32,7 +32,8 @@ def admit(
     ranks = from_every_rank([own], group)
     everyone, outputs, known, shapes = ([*chain(*lists)] for lists in zip(*ranks, strict=True))
     kinds = survey.sort(everyone, pretrained)
-    begun = _begin_kinds(everyone, kinds, shapes, before, adapting)
+    softmax = any(pushes.under_softmax for pushes in outputs)
+    begun = _begin_kinds(everyone, kinds, shapes, before, adapting, softmax)
 
     parts = [PARTS[kinds[f] if p is None else p] for f, p in zip(everyone, known, strict=True)]
     if not survey.lone_outputs(everyone):
@@ -66,6 +67,7 @@ def _begin_kinds(
     frozen: list[Shape],
     before: list[DriftState],
     adapting: bool,
+    softmax: bool,
 ) -> dict[str, DriftState]:
     gentle = not any(facts.matrix and kind == FRESH for facts, kind in kinds.items())
     body = survey.body(everyone, kinds, frozen)
@@ -80,6 +82,6 @@ def _begin_kinds(
         careful = any(e.repeated for e in extents.values()) if kind == FRESH else gentle
         state = begin(kind, extents[kind], careful, kind == body, adapting)
         if extents.keys() == {FRESH} and (outputs := survey.lone_outputs(everyone)):
-            state = size.begin_alone(state, outputs)
+            state = size.begin_alone(state, outputs)._replace(may_leap=float(not softmax))
         begun[PARTS[kind]] = state
     return begun

@@ -14,16 +14,19 @@ class Travel(NamedTuple):
     steep_distance: Scalar  # weighted by squared gradients, since a layer may travel alone
     drop: Scalar  # in the loss over that distance, by the newest gradient
     last_drop: Scalar  # the same since the last measurement
+    steepness: Scalar  # the gradient's squared length
     slope_left: Scalar
     coherence: Scalar
 
 
 def observe(state: DriftState, travel: Travel) -> DriftState:
     drop, weight = state.drop + travel.last_drop, pull(state)
+    drop = where(state.may_leap > 0, maximum(0.0, drop), drop)  # or one overshoot would end that
     confirmed = where(drop > 0, clamp(-1.0, ratio(travel.drop, drop), 1.0), -1.0)
     steps, early = state.age - state.measured_at, state.age <= tuned.PATIENCE / tuned.BUILDING
     state = state._replace(
         drop=drop * (1 - weight),
+        usual_drop=lerp(state.usual_drop, drop, weight),
         straightness=lerp(state.straightness, confirmed, weight),
         straight_steps=where(confirmed > tuned.STRAIGHT, state.straight_steps + steps, 0.0),
         early_signal=where(early, magnitude(state.signal), state.early_signal),

@@ -13,7 +13,8 @@ from adlr.rules.drift.survey import ADAPTERS, FRESH, PARTS, TRAINED
 from adlr.tensors.shards import whole
 
 CORNER = (256, 64)  # of a gradient: plenty to tell
-AGREEING = 0.9  # a hidden layer's outputs are pushed either way, and a softmax's pushes cancel
+AGREEING = 0.9  # a hidden layer's outputs are pushed either way
+CANCELLING = 0.01  # a softmax's pushes cancel, but for rounding
 MOST = 3  # parts for the heads of one leader: any further heads share the last
 FIRST = len(PARTS)  # the index of the first such part
 LEADERS = {
@@ -29,15 +30,22 @@ class Outputs(NamedTuple):
     number: int
     of_a_weight: bool  # or else of a vector, such as a bias
     pushed_one_way: bool
+    under_softmax: bool
 
 
 def examine(param: Tensor, grad: Tensor | None) -> Outputs:
     number = param.shape[0] if param.ndim else 0
-    one_way = number == 1
+    one_way, softmax = number == 1, False
     if number > 1 and grad is not None and not (grad.is_sparse or grad.is_meta):
-        corner = whole(grad).reshape(len(grad), -1)[: CORNER[0], : CORNER[1]].float()
-        one_way = bool(corner.sum(0).abs().sum() > AGREEING * corner.abs().sum())
-    return Outputs(number, param.ndim > 1, one_way)
+        columns = whole(grad).reshape(len(grad), -1)[:, : CORNER[1]].float()
+        one_way = _share_left(columns[: CORNER[0]]) > AGREEING
+        softmax = _share_left(columns) < CANCELLING
+    return Outputs(number, param.ndim > 1, one_way, softmax)
+
+
+def _share_left(pushes: Tensor) -> float:
+    """Of their absolute values, in the sums over the outputs. NaN if there are none."""
+    return float(pushes.sum(0).abs().sum() / pushes.abs().sum())
 
 
 def find(everyone: list[Outputs]) -> list[int]:

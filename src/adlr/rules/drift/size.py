@@ -5,14 +5,13 @@ trains alone, as a linear probe does.
 """
 
 from adlr.rules import Run
-from adlr.rules.drift import tuned
+from adlr.rules.drift import leaps, tuned
 from adlr.rules.drift.far import Travel, is_far
-from adlr.rules.drift.state import DriftState, begin, decay_share, erasing_rate, rms
+from adlr.rules.drift.state import DriftState, begin, decay_share, largest_size, rms
 from adlr.rules.drift.survey import FRESH, Facts, extent
 from adlr.tensors.scalars import Flag, Scalar, exp, maximum, minimum, ratio, sqrt, where
 
 UNBOUNDED = 1e9
-LARGEST = 1e9  # on a slope with no end, the squares of larger weights would overflow
 
 
 def begin_alone(state: DriftState, outputs: int) -> DriftState:
@@ -45,13 +44,13 @@ def shrinkage(state: DriftState, squared_gradient: Scalar, run: Run) -> Scalar:
 
 def resize(state: DriftState, travel: Travel, run: Run) -> DriftState:
     whole_way = (1 + tuned.TRAIL) * travel.steep_distance  # since the start, at a steady speed
-    granted = _granted_size(state)
+    granted, largest = _granted_size(state), largest_size(state, run)
     grown = where(is_far(state, travel, granted), minimum(whole_way, state.size / tuned.FLOOR), 0.0)
+    state, landed = leaps.observe(state, travel, run)
+    grown = maximum(grown, landed)
     earned = maximum(state.earned_size, grown)
-    most = maximum(minimum(earned, LARGEST), granted)
-    most = where(state.is_head > 0, LARGEST, most)  # it has left for going straight
-    if run.weight_decay:
-        most = minimum(most, erasing_rate(state, run) / tuned.TOP)
+    most = minimum(maximum(earned, granted), largest)
+    most = where(state.is_head > 0, largest, most)  # it has left for going straight
     # Jitter must not count, or it would feed itself.
     shown = where((state.blank > 0) & (state.agreement > 0), travel.distance, minimum(grown, most))
     size = maximum(_searched_size(state, travel, most, run), shown)

@@ -8,6 +8,8 @@ from adlr.rules.drift.survey import ADAPTERS, FRESH, TABLES, TRAINED, Extent
 from adlr.schedule import Clock
 from adlr.tensors.scalars import Scalar, maximum, minimum, ratio, sqrt, where
 
+LARGEST = 1e9  # on a slope with no end, the squares of larger weights would overflow
+
 
 class DriftState(NamedTuple):
     rate: Scalar = 0.0  # in torch's units, before the part's decay
@@ -22,6 +24,7 @@ class DriftState(NamedTuple):
     weights: Scalar = 0.0
     size: Scalar = 0.0
     outputs: Scalar = 0.0  # of a lone layer, or else 0
+    may_leap: Scalar = 0.0  # 1 for a lone layer that is under no softmax, or else 0
     least_size: Scalar = 0.0  # which it began with
     has_heads: Scalar = 0.0  # 1 or 0
     is_head: Scalar = 0.0  # 1 or 0
@@ -40,9 +43,11 @@ class DriftState(NamedTuple):
     first_squared_gradient: Scalar = 0.0
     drop: Scalar = 0.0  # in the loss since the anchor, by the gradients on the way
     shrinkage: Scalar = 1.0  # of a head's gradient on its way, as far as its growth explains that
-    earned_size: Scalar = 0.0  # the most that straight travel has shown
+    earned_size: Scalar = 0.0  # the most that its travel has shown
     straight_steps: Scalar = 0.0  # for which every measurement has confirmed the drop
     early_signal: Scalar = 1e9  # its magnitude, to compare with; out of reach until it is known
+    early_steepness: Scalar = 0.0  # the most of the first steps
+    leap: Scalar = 0.0  # the least step, before the decay
     measured_at: Scalar = 0.0  # the age at the last measurement,
     path: Scalar = 0.0  # the sum of the steps allowed since, but for the last one,
     last_step: Scalar = 0.0  # which no measurement has seen
@@ -53,6 +58,7 @@ class DriftState(NamedTuple):
     # Running means.
     agreement: Scalar = 0.0
     jitter: Scalar = 0.0
+    usual_drop: Scalar = 0.0
     slope_left: Scalar = 0.0  # after the steps between two measurements, of the slope before them
     chase: Scalar = 0.0  # from 0 to 1, the longer some of that slope has been left, as in a GAN
     straightness: Scalar = 0.0  # the share of `drop` that the newest gradient confirms
@@ -142,3 +148,7 @@ def decay_share(state: DriftState) -> Scalar:
 def erasing_rate(state: DriftState, run: Run) -> Scalar:
     """The rate at which the weight decay, if there is one, undoes a warm-up's learning."""
     return 1 / (run.weight_decay * decay_share(state) * warm_up_steps(run))
+
+
+def largest_size(state: DriftState, run: Run) -> Scalar:
+    return minimum(LARGEST, erasing_rate(state, run) / tuned.TOP) if run.weight_decay else LARGEST

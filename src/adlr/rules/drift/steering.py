@@ -51,7 +51,8 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     wanted, ceiling = _bounded(state, run)
     relative = where(inherited > 0, inherited, minimum(wanted, ceiling))
     floor = where(state.age == 0, tuned.FLOOR * wanted, state.relative_floor)
-    taken = chase.restrained(state, relative, run) * warmed
+    leap = run.clock.warm_up * ratio(state.leap, size)
+    taken = maximum(chase.restrained(state, relative, run) * warmed, leap)
     rate, allowed = taken * unit, taken * size * decay
     if not run.step_size_is_known:
         if run.weight_decay:  # in other units, a rate can be so high that this erases the weights
@@ -63,7 +64,7 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
         first_squared_gradient=where(
             state.age == 0, squared_gradient, state.first_squared_gradient
         ),
-        ceiling=maximum(relative, ceiling) * unit,
+        ceiling=maximum(maximum(relative, leap), ceiling) * unit,
         relative_rate=relative,
         relative_ceiling=ceiling,
         relative_floor=where(inherited > 0, tuned.FLOOR * inherited, floor),
@@ -118,7 +119,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     distances = sqrt(ratio(away, count)), ratio(steep_away, steepness)
     watching = state.has_heads > 0
     drops = where(watching, heads_along, along), -where(watching, heads_uphill, uphill)
-    travel = far.Travel(*distances, *drops, slope_left, speed / speed_of_noise)
+    travel = far.Travel(*distances, *drops, steepness, slope_left, speed / speed_of_noise)
     state = far.observe(state._replace(agreement=agreement), travel)
     state = resize(state, travel, run)
     return state._replace(

@@ -1,4 +1,4 @@
-"""The 27 numbers that are tuned. A relative rate is a step over the size of the weights."""
+"""The 30 numbers that are tuned. A relative rate is a step over the size of the weights."""
 
 from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED
 
@@ -30,6 +30,9 @@ PATIENCE = 80  # steps for which any network may go straight
 UNFINISHED = 0.4  # the share of the slope that steps should leave: with less, a probe memorises
 BUILDING = 2.0  # the rise of a noisy lone layer's signal, over as many times the age, that counts
 ROUGHLY_STRAIGHT = 0.5  # below it, a clipped probe's signal can rise so much by chance
+LEAP = 1.3  # a lone layer's step, over its way from the anchor: below it, short runs never arrive
+LANDING = 0.3  # the same for the rate that it then keeps: below it, noisy runs stall
+EARLY = 8  # steps: enough to show a small batch's larger gradients, and too few for a GAN's critic
 # Above either of these, GANs with a linear player spiral.
 DISTANCE = 0.1  # the size that is granted, over the way to go that the first gradient shows
 LONE_GROWTH = 4.0  # a lone layer may grow by so much, whatever its gradient
