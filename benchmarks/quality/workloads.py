@@ -261,6 +261,9 @@ FAR = {
     "linear-inpainting": Workload(lambda: tasks.inpaint(hidden=()), 1_000, 64),
     "diabetes-times-1000": Workload(lambda: tasks.diabetes(unit=1e-3), 1_000, 16),
     "diabetes-l1": Workload(lambda: tasks.under_l1(tasks.diabetes(unit=1e-3)), 1_000, 16),
+    "linear-diabetes-l1": Workload(
+        lambda: tasks.under_l1(tasks.centred(tasks.diabetes(hidden=(), unit=1e-3))), 150, 16
+    ),
     "linear-inpainting-clipped": Workload(lambda: tasks.inpaint(hidden=()), 1_000, 64, clip=1.0),
     "resnet9-contrast-l1": from_scratch(
         lambda: tasks.under_l1(real.measure_contrast(partial(networks.resnet9, 1))), 400, 16
