@@ -10,8 +10,13 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_sessionstart():
+    gc.disable()  # imports make little garbage, and looking for it takes seconds
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that the frameworks have imported
+    gc.enable()
 
 
 def pytest_sessionfinish():

@@ -114,8 +114,12 @@ def test_a_line_is_fitted_in_a_hundred_steps_on_all_its_points():
     assert flat(layer).tolist() == pytest.approx([3, 2], abs=0.05)
 
 
+def fresh_numbers(optimizer):
+    return optimizer.state_dict()["param_groups"][0]["adlr"]["numbers"]["fresh"]
+
+
 def growth(optimizer):
-    numbers = optimizer.state_dict()["param_groups"][0]["adlr"]["numbers"]["fresh"]
+    numbers = fresh_numbers(optimizer)
     return numbers["size"] / numbers["least_size"]
 
 
@@ -165,7 +169,7 @@ def test_weight_decay_never_erases_weights_that_have_far_to_go(lone):
     assert 0.1 * max(fit(model, optimizer, x, y, range(400))) <= 1.001 / 50
 
 
-@pytest.mark.parametrize(("pause", "loss"), [(5, F.mse_loss), (95, F.l1_loss)])
+@pytest.mark.parametrize(("pause", "loss"), [(5, F.mse_loss), (20, F.l1_loss), (95, F.l1_loss)])
 def test_growth_resumes_exactly(pause, loss):
     def last_weights(pause):
         layer, x, y = regression(100)
@@ -187,6 +191,24 @@ def test_a_layer_leaps_on_an_even_slope_but_not_on_one_that_a_critic_steepens(st
         optimizer.step()
     assert ("leaping" in adlr.explain(optimizer)) == leaps
     assert (growth(optimizer) > 4) == leaps
+
+
+def test_leaps_arrive_with_a_gpus_arithmetic(arithmetic):
+    layer, x, y = regression(1e4)
+    fit(layer, adlr.AdLRAdamW(layer, total_steps=100), x, y, range(100), F.l1_loss)
+    assert F.mse_loss(layer(x), y) < 1.5 * 1e4**2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("outputs", [2, 1_000])
+@pytest.mark.parametrize(("loss", "leaps"), [(F.cross_entropy, False), (F.l1_loss, True)])
+def test_a_softmax_is_told_from_a_regression(dtype, outputs, loss, leaps):
+    torch.manual_seed(0)
+    optimizer = adlr.AdLRAdamW(layer := nn.Linear(12, outputs, dtype=dtype))
+    y = F.one_hot(torch.randint(outputs, (16,)), outputs).to(dtype)
+    loss(layer(torch.randn(16, 12, dtype=dtype)), y).backward()
+    optimizer.step()
+    assert fresh_numbers(optimizer)["may_leap"] == leaps
 
 
 def rate_on_a_steady_slope(kind, weights):
@@ -225,8 +247,7 @@ def test_a_wide_head_has_no_ceiling_from_its_width_until_its_body_is_unfrozen():
         for weight in model.parameters():
             weight.grad = torch.randn_like(weight) if weight.requires_grad else None
         optimizer.step()
-        numbers = optimizer.state_dict()["param_groups"][0]["adlr"]["numbers"]
-        return numbers["fresh"]["relative_ceiling"]
+        return fresh_numbers(optimizer)["relative_ceiling"]
 
     assert ceiling() == 0.4
     body.requires_grad_()

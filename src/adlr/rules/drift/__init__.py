@@ -122,7 +122,7 @@ class Drift:
     def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
         signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"
         if state.leap > state.relative_rate * state.warmed * state.size:
-            why = "it is leaping, as a layer that trains alone does while its slope goes on"
+            why = "it is leaping, as a linear regression does while its slope goes on"
         elif state.warmed < 1:
             why = "it is warming up"
         elif state.relative_rate >= state.relative_ceiling:

@@ -32,7 +32,7 @@ def admit(
     ranks = from_every_rank([own], group)
     everyone, outputs, known, shapes = ([*chain(*lists)] for lists in zip(*ranks, strict=True))
     kinds = survey.sort(everyone, pretrained)
-    softmax = any(pushes.under_softmax for pushes in outputs)
+    softmax = all(pushes.cancelling for pushes in outputs)
     begun = _begin_kinds(everyone, kinds, shapes, before, adapting, softmax)
 
     parts = [PARTS[kinds[f] if p is None else p] for f, p in zip(everyone, known, strict=True)]

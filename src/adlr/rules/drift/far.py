@@ -21,9 +21,7 @@ class Travel(NamedTuple):
 
 def observe(state: DriftState, travel: Travel) -> DriftState:
     drop, weight = state.drop + travel.last_drop, pull(state)
-    drop = where(
-        state.may_leap > 0, maximum(0.0, drop), drop
-    )  # or one overshoot would end the leaps
+    drop = where(state.may_leap > 0, maximum(0.0, drop), drop)  # lest an overshoot end all leaps
     confirmed = where(drop > 0, clamp(-1.0, ratio(travel.drop, drop), 1.0), -1.0)
     steps, early = state.age - state.measured_at, state.age <= tuned.PATIENCE / tuned.BUILDING
     state = state._replace(

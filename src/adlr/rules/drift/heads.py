@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from adlr.rules.drift.survey import ADAPTERS, FRESH, PARTS, TRAINED
+from adlr.tensors.scalars import ratio
 from adlr.tensors.shards import whole
 
 CORNER = (256, 64)  # of a gradient: plenty to tell
@@ -30,22 +31,22 @@ class Outputs(NamedTuple):
     number: int
     of_a_weight: bool  # or else of a vector, such as a bias
     pushed_one_way: bool
-    under_softmax: bool
+    cancelling: bool  # as under a softmax, or for all that is known
 
 
 def examine(param: Tensor, grad: Tensor | None) -> Outputs:
     number = param.shape[0] if param.ndim else 0
-    one_way, softmax = number == 1, False
+    one_way, cancelling = number == 1, number > 1
     if number > 1 and grad is not None and not (grad.is_sparse or grad.is_meta):
         columns = whole(grad).reshape(len(grad), -1)[:, : CORNER[1]].float()
         one_way = _share_left(columns[: CORNER[0]]) > AGREEING
-        softmax = _share_left(columns) < CANCELLING
-    return Outputs(number, param.ndim > 1, one_way, softmax)
+        cancelling = _share_left(columns) < CANCELLING
+    return Outputs(number, param.ndim > 1, one_way, cancelling)
 
 
 def _share_left(pushes: Tensor) -> float:
-    """Of their absolute values, in the sums over the outputs. NaN if there are none."""
-    return float(pushes.sum(0).abs().sum() / pushes.abs().sum())
+    """Of their absolute values, in the sums over the outputs."""
+    return ratio(float(pushes.sum(0).abs().sum()), float(pushes.abs().sum()))
 
 
 def find(everyone: list[Outputs]) -> list[int]:

@@ -23,9 +23,9 @@ class DriftState(NamedTuple):
     # From the survey.
     weights: Scalar = 0.0
     size: Scalar = 0.0
+    least_size: Scalar = 0.0  # which it began with
     outputs: Scalar = 0.0  # of a lone layer, or else 0
     may_leap: Scalar = 0.0  # 1 for a lone layer that is under no softmax, or else 0
-    least_size: Scalar = 0.0  # which it began with
     has_heads: Scalar = 0.0  # 1 or 0
     is_head: Scalar = 0.0  # 1 or 0
     reach: Scalar = 0.0  # the relative ceiling that width and depth allow
