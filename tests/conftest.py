@@ -10,7 +10,7 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
-def pytest_sessionstart():
+def pytest_collectstart():
     gc.disable()  # imports make little garbage, and looking for it takes seconds
 
 

@@ -46,7 +46,7 @@ def examine(param: Tensor, grad: Tensor | None) -> Outputs:
 
 def _share_left(pushes: Tensor) -> float:
     """Of their absolute values, in the sums over the outputs."""
-    return ratio(float(pushes.sum(0).abs().sum()), float(pushes.abs().sum()))
+    return float(ratio(pushes.sum(0).abs().sum(), pushes.abs().sum()))
 
 
 def find(everyone: list[Outputs]) -> list[int]:

@@ -30,8 +30,8 @@ PATIENCE = 80  # steps for which any network may go straight
 UNFINISHED = 0.4  # the share of the slope that steps should leave: with less, a probe memorises
 BUILDING = 2.0  # the rise of a noisy lone layer's signal, over as many times the age, that counts
 ROUGHLY_STRAIGHT = 0.5  # below it, a clipped probe's signal can rise so much by chance
-LEAP = 1.3  # a lone layer's step, over its way from the anchor: at 1, short runs can fall short
-LANDING = 0.3  # the same for the rate that it then keeps: below it, noisy runs stall
+LEAP = 1.3  # a lone layer's step, over its way from the anchor,
+LANDING = 0.3  # and the same for the rate that it keeps: with less, noisy runs stall more often
 EARLY = 8  # steps: enough to show a small batch's larger gradients, and too few for a GAN's critic
 # Above either of these, GANs with a linear player spiral.
 DISTANCE = 0.1  # the size that is granted, over the way to go that the first gradient shows
