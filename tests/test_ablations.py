@@ -60,6 +60,7 @@ CASES = {
     "search": (lambda: [*wide(), torch.zeros(100)], steady),
     "leaps": (lambda: [*wide(), torch.zeros(100)], lambda _: 0.1),
     "building": (lambda: [*wide(), torch.zeros(100)], lambda _: 0.1, 200, under_softmax),
+    "surges": (narrow, lambda w: 1e3 * (torch.rand(()) < 0.02)),
     "gentleness": (lambda: [structured(30, 30)], steady),
     "table-rate": (lambda: [torch.randn(300, 8), *narrow()], steady),
     "head-rate": (lambda: [structured(30, 30), structured(30, 30), *narrow()], steady),

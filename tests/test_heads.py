@@ -26,6 +26,12 @@ def fit(model, optimizer, steps, loss=F.mse_loss, scale=1e4):
     return F.mse_loss(model(x) / scale, y + 3)
 
 
+def wider_network(activation):
+    torch.manual_seed(0)
+    hidden = nn.Linear(6, 64), activation(), nn.Linear(64, 64), activation()
+    return nn.Sequential(*hidden, nn.Linear(64, 1))
+
+
 def numbers(optimizer):
     return optimizer.state_dict()["param_groups"][0]["adlr"]["numbers"]
 
@@ -85,10 +91,7 @@ def test_units_that_can_saturate_learn_more_than_the_mean(loss, pretrained):
 
 @pytest.mark.parametrize("inner", [torch.optim.RAdam, torch.optim.RMSprop])
 def test_they_do_so_around_an_optimizer_of_unknown_step_size(inner):
-    torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Linear(6, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1)
-    )
+    model = wider_network(nn.Tanh)
     assert fit(model, wrapping(inner)(model, total_steps=400), range(400)) < 0.7
 
 
@@ -97,6 +100,16 @@ def test_targets_that_jump_late_are_reached():
     optimizer = adlr.AdLRAdamW(model, total_steps=600)
     fit(model, optimizer, range(300), F.l1_loss, scale=0.3)
     assert fit(model, optimizer, range(300, 600), F.l1_loss, scale=1e3) < 0.9
+
+
+def test_a_head_leaves_though_small_batches_hide_how_straight_it_goes():
+    optimizer = adlr.AdLRAdamW(model := wider_network(nn.Tanh), total_steps=600)
+    for x, y in (batch(step, 8) for step in range(600)):
+        optimizer.zero_grad()
+        F.l1_loss(model(x), 1e3 * y).backward()
+        optimizer.step()
+    x, y = batch(10**6, 2_000)
+    assert F.mse_loss(model(x) / 1e3, y) < 0.55 * y.var()
 
 
 def test_a_head_that_leaves_late_in_a_short_run_still_arrives():
@@ -113,10 +126,7 @@ def test_weight_decay_does_not_keep_a_head_from_its_targets(build):
 
 @pytest.mark.parametrize("build", DECAYING[:3])
 def test_clipping_does_not_stall_a_head_whose_share_of_the_gradient_shrinks_as_it_grows(build):
-    torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Linear(6, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1)
-    )
+    model = wider_network(nn.ReLU)
     optimizer = build(model, total_steps=200)
     optimizer.register_step_pre_hook(lambda *_: clip_grad_norm_(model.parameters(), 1.0) and None)
     assert fit(model, optimizer, range(200), scale=1e5) < 0.9

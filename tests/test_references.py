@@ -101,6 +101,15 @@ def test_drift(drift_class_kind, weight_decay, total_steps):
     follow(model, KINDS[drift_class_kind](model.parameters(), **options), twin)
 
 
+def test_drift_through_surges(drift_class_kind):
+    """One in the warm-up, a larger one after it, and one that the second has not hidden."""
+    model, surges = network(dtype=torch.float64), {12: 50, 70: 1e4, 130: 1e4}
+    twin = drift_twin(drift_class_kind, model, 0.0, STEPS)
+    optimizer = KINDS[drift_class_kind](model.parameters(), total_steps=STEPS)
+    follow(model, optimizer, twin, sign=lambda step: surges.get(step, 1))
+    assert twin.t == STEPS - 131
+
+
 def test_drift_on_a_sample(drift_class_kind, sampled):
     model = network(dtype=torch.float64, width=40)
     twin = drift_twin(drift_class_kind, model, 0.0, 500, stride=len(flat(model)) // 50)

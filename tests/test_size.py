@@ -107,6 +107,19 @@ def test_a_short_noisy_run_reaches_large_targets_under_l1(build, inputs, rows, s
     assert (layer.weight - truth).norm() < 0.2 * truth.norm()
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_large_targets_are_reached_though_the_inputs_mean_hides_the_slope(seed):
+    torch.manual_seed(seed)
+    layer, truth = nn.Linear(1_000, 1), 30 * torch.randn(1_000)
+    truth -= truth.mean()
+    optimizer = adlr.AdLRAdamW(layer, total_steps=1_000)
+    for x in torch.randn(1_000, 16, 1_000) + 0.7:
+        optimizer.zero_grad()
+        F.l1_loss(layer(x)[:, 0], x @ truth).backward()
+        optimizer.step()
+    assert (layer.weight - truth).norm() < 0.5 * truth.norm()
+
+
 def test_a_line_is_fitted_in_a_hundred_steps_on_all_its_points():
     torch.manual_seed(1)
     layer, x = nn.Linear(1, 1), torch.randn(200, 1).repeat_interleave(10, 0)
@@ -147,7 +160,7 @@ def test_a_probe_that_memorises_neither_leaps_nor_grows_on_its_signal(monkeypatc
 
     expected = last_weights()
     monkeypatch.setattr("adlr.rules.drift.far._signal_builds", lambda _: False)
-    monkeypatch.setattr("adlr.rules.drift.leaps._slope_goes_on", lambda *_: False)
+    monkeypatch.setattr("adlr.rules.drift.leaps._slope_is_even", lambda *_: False)
     assert last_weights().equal(expected)
 
 
@@ -230,7 +243,7 @@ def test_the_search_alone_lifts_the_rate_only_so_far_and_a_critics_not_at_all(
         torch.manual_seed(0)
         return rate_on_a_steady_slope(kind, list(nn.Linear(20, outputs).parameters()))
 
-    monkeypatch.setattr("adlr.rules.drift.leaps._slope_goes_on", lambda *_: False)
+    monkeypatch.setattr("adlr.rules.drift.leaps._slope_is_even", lambda *_: False)
     searched = rate()
     monkeypatch.setattr("adlr.rules.drift.survey.lone_outputs", lambda _: 0)
     assert searched == pytest.approx(growth * rate())

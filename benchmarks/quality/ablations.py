@@ -62,7 +62,8 @@ WITHOUT = {
     "head-rate": _one_part,
     "travel": _constants(STRAIGHT=math.inf),
     "building": lambda: mock.patch.object(far, "_signal_builds", return_value=False),
-    "leaps": lambda: mock.patch.object(leaps, "_slope_goes_on", return_value=False),
+    "leaps": lambda: mock.patch.object(leaps, "_slope_is_even", return_value=False),
+    "surges": _constants(SURGE=math.inf),
     "heads": lambda: mock.patch.object(heads, "find", return_value=[]),
     "search": lambda: mock.patch.object(survey, "lone_outputs", return_value=0),
 }

@@ -46,6 +46,24 @@ def turned_pictures(first_steps):
     return changing(task, first_steps, lambda x, y: (-x.mT, (y + 3) % 10))
 
 
+def with_a_corrupt_target(task, step):
+    """A regression on standardised targets, of which one, at this step, holds a code for a gap."""
+    mean, spread = task.train[1].mean(), task.train[1].std()
+
+    def error(model, x, y):
+        return F.mse_loss(model(x), (y - mean) / spread)
+
+    def loss(model, batch):
+        model.steps = getattr(model, "steps", 0) + 1
+        x, y = batch
+        return error(model, x, y.index_fill(0, torch.tensor(0), 1e8) if model.steps == step else y)
+
+    def metrics(model, batches):
+        return {"loss": error(model, *map(torch.cat, zip(*batches, strict=True)))}
+
+    return replace(task, loss=None, batch_loss=loss, metrics=metrics)
+
+
 def unfreezing(task, head, first_steps):
     def batch_for(model, batch, late):
         model.requires_grad_(late).get_submodule(head).requires_grad_(True)

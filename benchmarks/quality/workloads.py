@@ -238,6 +238,14 @@ AWKWARD_REPORT = {
         lambda: awkward.unfreezing(real.label_texts(real.MPNET, data.glosses), "classifier", 150),
         250,
     ),
+    "resnet9-corrupt-target": Workload(
+        lambda: awkward.with_a_corrupt_target(
+            real.measure_contrast(partial(networks.resnet9, 1)), 150
+        ),
+        steps=300,
+        batch=16,
+        real_size=True,
+    ),
     "fitted-pictures": by_accuracy(awkward.fitted_pictures, 2_000, 100, weight_decay=0.01),
     "plateau-of-three": Workload(lambda: awkward.product(3, nn.SiLU), 600, 32),
     "large-table-cifar": by_accuracy(

@@ -160,8 +160,8 @@ class RuleOptimizer(Optimizer):
         for part, measurement in measurements:
             moving = valid if len(verdict.sums) == 1 else valid & (verdict.sums[part][0] > 0)
             measurement.remember(verdict.paced[part], moving & attempt.due)
-        for bucket, part, _ in [item for item in assignments if item.part in rule.leaders]:
-            kept = rule.history_share(states[part], verdict.paced[part])
+        for bucket, part, _ in assignments:
+            kept = rule.history_share(verdict.paced[part])
             if isinstance(kept, Tensor) or kept < 1:  # as it seldom is
                 direction.scale_history(bucket, where(valid, kept, 1.0))
         direction.apply(_moves(attempt, verdict, assignments), valid)

@@ -13,6 +13,9 @@ class Sgd:
         self.velocity = self.momentum * self.velocity + g
         return self.velocity
 
+    def forget(self, share):
+        self.velocity *= share
+
 
 class Adam:
     def __init__(self):
@@ -24,6 +27,9 @@ class Adam:
         self.square = 0.99 * self.square + 0.01 * g**2
         scale = np.sqrt(self.square / (1 - 0.99**self.t)) + 1e-12
         return self.mean / (1 - beta**self.t) / scale
+
+    def forget(self, share):
+        self.mean, self.square = share * self.mean, share**2 * self.square
 
 
 class Muon:
@@ -40,3 +46,6 @@ class Muon:
             values = a * values + b * values**3 + c * values**5
         move = 0.2 * np.sqrt(max(matrix.shape)) * (left * values) @ right
         return move.reshape(g.shape)
+
+    def forget(self, share):
+        self.mean *= share

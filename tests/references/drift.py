@@ -22,7 +22,7 @@ class Drift:
         self.lr, self.shares = lr, shares
         self.sgd = isinstance(directions[0], Sgd)
         self.beta = 0.9 if self.sgd else 0.85
-        self.t = self.last = self.chase = 0
+        self.now = self.t = self.last = self.chase = self.newest = self.steepest = 0
         self.peak = self.warmed = self.usual = self.recent = self.path = self.left = 0.0
         self.coherence = 1 / self.noise(1)
 
@@ -38,8 +38,8 @@ class Drift:
             self.reach = max(self.reach, 1.5 / np.sqrt(sum(min(w.shape) for w in matrices)))
         self.least, self.granted, self.earned, self.drop, self.straight = self.size, 0, 0, 0, -1
         self.lone, self.head_leaves = len(weights) == 2, False
-        self.signal, self.early, self.bent_at = 1, 0, 1
-        self.usual_drop = self.early_steepness = self.leap = 0
+        self.signal, self.early, self.credit = 1, 0, 0
+        self.usual_drop = self.early_steepness = self.leap = self.most_alive = 0
         self.has_head = not self.lone and len(weights[-2]) == 1
         if self.lone:
             self.reach, self.granted = np.inf, 4 * self.size
@@ -69,7 +69,7 @@ class Drift:
 
     def schedule(self):
         """The decay so far, and the run's length."""
-        t, lr = self.t, self.lr(self.t - 1)
+        t, lr = self.now, self.lr(self.now - 1)
         self.peak = max(self.peak, lr)
         annealing = (self.total + 1 - t) / (0.75 * self.total) if self.total else 1
         f = min(annealing, lr / self.peak)
@@ -79,11 +79,25 @@ class Drift:
         exempt = self.trained or self.sgd or self.t < 71
         return 0 if exempt else np.interp(self.left, [0.05, 0.15], [0, 1])
 
+    def meet_surge(self):
+        surge = self.t > 8 and self.newest > 10 * self.steepest
+        share = self.steepest / self.newest if surge else 1
+        if not surge or min(self.warmed, self.peak) < 1:
+            self.steepest = max(self.steepest, self.newest)
+        if surge:
+            self.t = self.last = self.warmed = self.path = self.early_steepness = self.credit = 0
+            self.usual, self.recent = share * self.usual, share * self.recent
+            self.coherence, self.highest = 1 / self.noise(1), self.x
+            for direction in self.directions:
+                direction.forget(share)
+
     def step(self, grads):
-        self.t += 1
+        self.meet_surge()
+        self.now, self.t = self.now + 1, self.t + 1
         f, length = self.schedule()
         age, warm_up = min(self.t, 2000), 2.5 * np.sqrt(min(length, 2000))
         rms = np.sqrt(np.mean(np.concatenate([g.ravel() for g in grads]) ** 2))
+        self.newest = rms
         if self.t == 1:
             self.steep = rms / 10 > 4 * self.size
             self.granted = max(self.granted, rms * (len(grads[0]) if self.lone else 1) / 10)
@@ -102,7 +116,7 @@ class Drift:
             x = np.interp(self.left, [0.05, 0.15], [x, min(x, 0.1)])
         size, leap = self.size, min(1, self.peak) * self.leap
         self.rate = f * max(min(self.warmed, self.peak) * x * size, leap)
-        if self.t % min(17, 1 + self.t // 25) == 0:
+        if self.now % min(17, 1 + self.now // 25) == 0:
             gain = (8 if self.trained and self.validated else 2) / (age + warm_up) * f * self.peak
             self.adapt(self.sample(self.weights), self.sample(grads), live, age, gain)
         self.path += self.rate
@@ -118,11 +132,13 @@ class Drift:
             w -= share * self.rate * (direction.step(g, kept) + decay)
 
     def adapt(self, w, g, live, age, gain):
-        k, self.last = self.t - self.last, self.t
+        first, k, self.last = self.last == 0, self.t - self.last, self.t
         self.highest = max(self.highest, self.x)
-        if self.t == 1:
-            self.anchor, self.agreement, self.jitter = w, 0, 0
-            self.alive = self.most_alive = live
+        if first:
+            self.anchor, self.agreement, self.jitter, self.chase = w, 0, 0, 0
+            self.alive, self.most_alive = live, max(live, self.most_alive)
+            self.coherence = 1 / self.noise(k)
+            self.drop, self.usual_drop, self.straight = 0, 0, -1
         else:
             a, moved = 3 * k / (age + 3 * k), w - self.w
             self.agreement += a * (2 * g @ (self.anchor - w) - self.agreement)
@@ -142,7 +158,8 @@ class Drift:
             along = watched @ (self.anchor - w)
             confirmed = np.clip(along / self.drop, -1, 1) if self.drop > 0 else -1
             self.straight += a * (confirmed - self.straight)
-            self.bent_at = self.bent_at if confirmed > 0.9 else self.t
+            if min(self.warmed, self.peak) >= 1:
+                self.credit = max(0, self.credit + k * (2.5 * confirmed - 1.25))
             self.early = abs(self.signal) if self.t <= 40 else self.early
             roots = self.sample([np.ones_like(weight) for weight in self.weights])
             steepness = shares @ (g**2 / roots)
@@ -164,16 +181,19 @@ class Drift:
         self.early_steepness = max(self.early_steepness, steepness * (self.t <= 8))
         step = max(self.leap, self.x * min(self.warmed, self.peak) * self.size)
         self.leap /= 2
-        if self.agreement > self.usual_drop > 0 < along and steepness < 4 * self.early_steepness:
+        if not self.early_steepness / 4 < steepness < 4 * self.early_steepness:
+            return 0
+        doublings = self.schedule()[0] * min(1, self.signal + 0.1)
+        crept = self.size * 2**doublings if doublings > 0 and self.t > 80 else 0
+        if self.agreement > self.usual_drop > 0 < along:
             self.leap = max(self.leap, min(1.3 * distance, 2 * step))
-            return max(self.size, 0.3 * distance / self.x)
-        return 0
+            return max(self.size, 0.3 * distance / self.x, crept)
+        return crept
 
     def resize(self, along, distance, left, landed):
         warmed = min(self.warmed, self.peak) >= 1
         if self.has_head:
-            spell = self.t - self.bent_at > 80 and self.chase < 0.5
-            self.head_leaves = (self.straight > 0.9 or spell) and (warmed or self.steep)
+            self.head_leaves = (self.straight > 0.9 or self.credit > 80) and (warmed or self.steep)
             return
         late = warmed and (self.lone or self.t > 80)
         far = late and not self.trained and self.left > 0.4 and self.straight > 0.9

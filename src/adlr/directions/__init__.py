@@ -8,7 +8,11 @@ from torch.optim.optimizer import StateDict
 
 from adlr.tensors import rounding
 from adlr.tensors.buckets import Bucket, Buffers, Group
+from adlr.tensors.kernels import scale
 from adlr.tensors.scalars import Flag, Scalar
+
+# The buffers that remember gradients, with their powers of the gradient.
+MOMENTS = {"momentum_buffer": 1, "exp_avg": 1, "exp_avg_sq": 2, "max_exp_avg_sq": 2}
 
 
 class Move(NamedTuple):
@@ -55,7 +59,10 @@ class Direction:
         return 1.0
 
     def scale_history(self, bucket: Bucket, share: Scalar) -> None:
-        """As if all past gradients had been this much smaller, if they divide the steps."""
+        """As if all past gradients had been this much smaller."""
+        for name, power in MOMENTS.items():
+            if name in bucket.states[0]:
+                scale(bucket.buffers(name), share**power)
 
     def apply(self, moves: list[Move], valid: Flag) -> None:
         """Moves each bucket at its rate. It changes nothing if `valid` is a false tensor."""

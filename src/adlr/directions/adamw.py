@@ -7,11 +7,9 @@ from torch import Tensor
 
 from adlr.directions import Direction, Move
 from adlr.tensors import rounding
-from adlr.tensors.buckets import Bucket, Buffers, Group
+from adlr.tensors.buckets import Buffers, Group
 from adlr.tensors.kernels import add_unless, aligned, fused, scale
-from adlr.tensors.scalars import Flag, Scalar, where
-
-MOMENTS = {"exp_avg": 1, "exp_avg_sq": 2, "max_exp_avg_sq": 2}  # with their powers of the gradient
+from adlr.tensors.scalars import Flag, where
 
 
 class AdamW(Direction):
@@ -24,9 +22,6 @@ class AdamW(Direction):
 
     def momentum(self, group: Group) -> float:
         return float(group["betas"][0])
-
-    def scale_history(self, bucket: Bucket, share: Scalar) -> None:
-        scale_moments(bucket, share)
 
     def update(self, move: Move, valid: Flag) -> None:
         bucket, lr, share, _ = move
@@ -41,12 +36,6 @@ class AdamW(Direction):
         beta1, beta2, eps = map(float, (*group["betas"], group["eps"]))
         beta1, unread = (beta1, share) if isinstance(share, Tensor) else (beta1 * share, None)
         _adamw(lr, valid, *tensors, *buffers, peaks, unread, beta1, beta2, eps, decay)
-
-
-def scale_moments(bucket: Bucket, share: Scalar) -> None:
-    for name, power in MOMENTS.items():
-        if name in bucket.states[0]:
-            scale(bucket.buffers(name), share**power)
 
 
 @fused(

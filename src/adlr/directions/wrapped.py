@@ -11,8 +11,8 @@ from torch.optim import SGD, Adam, AdamW
 from torch.optim.optimizer import Optimizer, StateDict
 
 from adlr.directions import Direction, Move
-from adlr.directions.adamw import scale_moments
 from adlr.tensors.buckets import Bucket, Group, members
+from adlr.tensors.kernels import scale
 from adlr.tensors.rounding import ROUNDING_ERROR
 from adlr.tensors.scalars import Flag, Scalar
 
@@ -54,8 +54,11 @@ class Wrapped(Direction):
         return float(gain ** (1 / 3))
 
     def scale_history(self, bucket: Bucket, share: Scalar) -> None:
-        if self._is_adam():
-            scale_moments(bucket, share)
+        """Of an optimizer whose buffers are not known, only the newest gradient is in reach."""
+        if self.step_size_is_known:
+            super().scale_history(bucket, share)
+        else:
+            scale(bucket.local(bucket.grads), share)
 
     def apply(self, moves: list[Move], valid: Flag) -> None:
         """One step of the inner optimizer, or more if a group holds weights of several rates."""

@@ -29,6 +29,11 @@ class Run(NamedTuple):
     l2: float
     weight_decay: float  # the largest of any group, whether L2 or decoupled
 
+    @property
+    def adam_like(self) -> bool:
+        """Whether the direction is Adam's or Muon's, whose momentum and moments are known."""
+        return self.step_size is not None and self.step_size_is_known
+
     def applied(self, rate: Scalar) -> Scalar:
         return applied_rate(rate, self.clock, self.min_lr, self.max_lr)
 
@@ -105,8 +110,8 @@ class Rule(Protocol):
     def decay_share(self, state: Any) -> Scalar:
         """The share of its rate at which a part that has a leader takes its weight decay."""
 
-    def history_share(self, before: Any, paced: Any) -> Scalar:
-        """What the past gradients of such a part count for from this step on, from 0 to 1."""
+    def history_share(self, state: Any) -> Scalar:
+        """What the past gradients of a part count for from this step on, from 0 to 1."""
 
     def follows(self, state: Any, leader: Any) -> Flag:
         """Whether a part counts and moves as its leader's own weights do, while its state rests."""
@@ -155,7 +160,7 @@ class OneRate:
     def decay_share(self, state: Any) -> Scalar:
         return 1.0
 
-    def history_share(self, before: Any, paced: Any) -> Scalar:
+    def history_share(self, state: Any) -> Scalar:
         return 1.0
 
     def follows(self, state: Any, leader: Any) -> Flag:

@@ -79,5 +79,7 @@ def write(numbers: Tensor, values: Sequence[Scalar], valid: Flag) -> None:
 
 def choose[Numbers: tuple[Scalar, ...]](flag: Flag, a: Numbers, b: Numbers) -> Numbers:
     """`where` for two named tuples."""
+    if not isinstance(flag, Tensor):
+        return a if flag else b
     kind: Callable[..., Numbers] = type(a)
     return kind(*[x if x is y else where(flag, x, y) for x, y in zip(a, b, strict=True)])

@@ -14,7 +14,7 @@ from adlr.directions import Direction
 from adlr.rules import Measurement, Run
 from adlr.rules.drift import admission, chase, heads, size, steering
 from adlr.rules.drift.sample import SAMPLE, SHAPE, Sample, new_past
-from adlr.rules.drift.state import DriftState, catch_up, decay_share, pull
+from adlr.rules.drift.state import DriftState, catch_up, decay_share, pull, usual_step
 from adlr.schedule import Clock
 from adlr.tensors.buckets import Bucket, Buffers
 from adlr.tensors.kernels import scale
@@ -113,15 +113,15 @@ class Drift:
     def decay_share(self, state: DriftState) -> Scalar:
         return decay_share(state)
 
-    def history_share(self, before: DriftState, paced: DriftState) -> Scalar:
-        return minimum(1.0, paced.shrinkage / before.shrinkage)
+    def history_share(self, state: DriftState) -> Scalar:
+        return state.history_share
 
     def follows(self, state: DriftState, leader: DriftState) -> Flag:
         return where(size.is_apart(state), 1.0, leader.heads_are_far) == 0
 
     def describe(self, part: str, state: DriftState, clock: Clock) -> tuple[str, str]:
         signal = f"the signal is {state.signal:.2f} for a target of {state.target:.2f}"
-        if state.leap > state.relative_rate * state.warmed * state.size:
+        if state.leap > usual_step(state):
             why = "it is leaping, as a linear regression does while its slope goes on"
         elif state.warmed < 1:
             why = "it is warming up"

@@ -21,7 +21,7 @@ def ceiling_share(state: DriftState, run: Run) -> Scalar:
     """A player that outruns the other collapses, however well the signal speaks of its rate."""
     # A head that has left no longer shows its lag here, by which a value network guards a policy.
     # Where no chase can be told, the halving only keeps a body on a slope from saturating.
-    guarded = _can_tell(run) or state.slope_left > tuned.UNFINISHED
+    guarded = run.adam_like or state.slope_left > tuned.UNFINISHED
     return maximum(tuned.FLOOR, 1 - maximum(state.chase, state.heads_were_far * guarded))
 
 
@@ -44,15 +44,10 @@ def _chase_now(state: DriftState, run: Run) -> Scalar:
 
 
 def _strength(state: DriftState, run: Run) -> Scalar:
-    if not _can_tell(run):
+    if not run.adam_like:
         return 0.0
     low, high = tuned.CHASE
     return state.fresh * state.damped * clamp(0.0, (state.slope_left - low) / (high - low), 1.0)
-
-
-def _can_tell(run: Run) -> bool:
-    """It takes Adam's or Muon's momentum."""
-    return run.step_size is not None and run.step_size_is_known
 
 
 def _can_cut(state: DriftState, run: Run) -> Flag:

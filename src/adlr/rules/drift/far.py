@@ -4,7 +4,17 @@ from typing import NamedTuple
 
 from adlr.rules.drift import tuned
 from adlr.rules.drift.state import DriftState, pull, rms
-from adlr.tensors.scalars import Flag, Scalar, clamp, lerp, magnitude, maximum, ratio, where
+from adlr.tensors.scalars import (
+    Flag,
+    Scalar,
+    clamp,
+    lerp,
+    magnitude,
+    maximum,
+    minimum,
+    ratio,
+    where,
+)
 
 
 class Travel(NamedTuple):
@@ -28,7 +38,7 @@ def observe(state: DriftState, travel: Travel) -> DriftState:
         drop=drop * (1 - weight),
         usual_drop=lerp(state.usual_drop, drop, weight),
         straightness=lerp(state.straightness, confirmed, weight),
-        straight_steps=where(confirmed > tuned.STRAIGHT, state.straight_steps + steps, 0.0),
+        straight_steps=maximum(0.0, state.straight_steps + steps * _credit(state, confirmed)),
         early_signal=where(early, magnitude(state.signal), state.early_signal),
     )
     far = where(_heads_go_straight(state), state.has_heads, 0.0)
@@ -47,11 +57,17 @@ def is_far(state: DriftState, travel: Travel, granted: Scalar) -> Flag:
     return by_course | (lone & trusted & (state.agreement > 0) & (travel.drop > 0))
 
 
+def _credit(state: DriftState, confirmed: Scalar) -> Scalar:
+    """For one step: 1 at the bar for going straight, and below 0 if it did not even roughly."""
+    span = tuned.STRAIGHT - tuned.ROUGHLY_STRAIGHT
+    return where(state.warmed < 1, 0.0, (confirmed - tuned.ROUGHLY_STRAIGHT) / span)
+
+
 def _heads_go_straight(state: DriftState) -> Flag:
     # In a warm-up any head may go straight, so it then takes a large first gradient too.
     telling = (state.warmed >= 1) | _began_steeply(state)
-    # The mean is slow to see targets that jump. A GAN's critic has straight spells too.
-    lately = (state.straight_steps > tuned.PATIENCE) & (state.chase < 1 - tuned.FLOOR)
+    # The mean is slow to see targets that jump, and the noise of small batches holds it down.
+    lately = state.straight_steps > tuned.PATIENCE
     return telling & ((state.straightness > tuned.STRAIGHT) | lately)
 
 

@@ -7,7 +7,7 @@ Classes have no such scale, and a leap would make a classifier memorise.
 from adlr.rules import Run
 from adlr.rules.drift import tuned
 from adlr.rules.drift.far import Travel
-from adlr.rules.drift.state import DriftState, largest_size
+from adlr.rules.drift.state import DriftState, decay_of, largest_size, usual_step
 from adlr.tensors.scalars import Flag, Scalar, maximum, minimum, ratio, where
 
 
@@ -15,17 +15,28 @@ def observe(state: DriftState, travel: Travel, run: Run) -> tuple[DriftState, Sc
     """The state with its next leap, and the size that this measurement earns, or else 0."""
     early = where(state.age <= tuned.EARLY, travel.steepness, 0.0)
     state = state._replace(early_steepness=maximum(state.early_steepness, early))
-    far = (state.may_leap > 0) & _slope_goes_on(state, travel)
-    way = where(far, travel.steep_distance, 0.0)
-    step = maximum(state.leap, state.relative_rate * state.warmed * state.size)
+    even = (state.may_leap > 0) & _slope_is_even(state, travel)
+    far = even & _slope_goes_on(state, travel)
+    way, step = where(far, travel.steep_distance, 0.0), maximum(state.leap, usual_step(state))
     longest = minimum(step / tuned.FLOOR, tuned.TOP * largest_size(state, run))
     leap = maximum(minimum(tuned.LEAP * way, longest), tuned.FLOOR * state.leap)
     landed = maximum(state.size, tuned.LANDING * ratio(way, state.relative_rate))
-    return state._replace(leap=leap), where(far, landed, 0.0)
+    earned = maximum(where(far, landed, 0.0), where(even, _crept_size(state, run), 0.0))
+    return state._replace(leap=leap), earned
+
+
+def _slope_is_even(state: DriftState, travel: Travel) -> Flag:
+    """One that steepens is a critic's doing, and one that flattens is being fitted."""
+    change = ratio(travel.steepness, state.early_steepness)
+    return (change > tuned.FLOOR**2) & (change < tuned.FLOOR**-2)
 
 
 def _slope_goes_on(state: DriftState, travel: Travel) -> Flag:
     # The gradients confirm half of the drop, as the agreement is doubled. Noise cancels in a mean.
-    confirmed = (state.usual_drop > 0) & (state.agreement > state.usual_drop) & (travel.drop > 0)
-    # A slope that steepens is a critic's doing, and a leap would saturate the generator.
-    return confirmed & (tuned.FLOOR**2 * travel.steepness < state.early_steepness)
+    return (state.usual_drop > 0) & (state.agreement > state.usual_drop) & (travel.drop > 0)
+
+
+def _crept_size(state: DriftState, run: Run) -> Scalar:
+    """Noise can hide the slope altogether, but steps that meet no resistance are too short."""
+    doublings = minimum(1.0, state.signal + tuned.UNFELT) * decay_of(state, run)
+    return where((doublings > 0) & (state.age > tuned.PATIENCE), state.size * 2**doublings, 0.0)

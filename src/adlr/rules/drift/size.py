@@ -29,13 +29,13 @@ def begin_head(head: list[Facts]) -> DriftState:
 def is_apart(head: DriftState) -> Flag:
     """Whether a head that has left is still on its way, or has grown too much to come back."""
     grown = maximum(head.size, head.earned_size) > tuned.LONE_GROWTH * head.least_size
-    return (head.measured_at > 0) & (grown | (head.slope_left > tuned.UNFINISHED))
+    return grown | ((head.measured_at > 0) & (head.slope_left > tuned.UNFINISHED))
 
 
 def shrinkage(state: DriftState, squared_gradient: Scalar, run: Run) -> Scalar:
     """Under clipping a head's gradient shrinks as it grows, and Adam's memory would stall it."""
     unfinished = (state.is_head > 0) & (state.slope_left > tuned.UNFINISHED)
-    if (on_its_way := unfinished & (run.min_lr != run.max_lr)) is False:
+    if (on_its_way := unfinished & run.adam_like & (run.min_lr != run.max_lr)) is False:
         return state.shrinkage  # which spares a GPU the kernels below
     now = maximum(decay_share(state), sqrt(ratio(squared_gradient, state.first_squared_gradient)))
     # Noise and arrival shrink it a little too, and then shorter steps are due.

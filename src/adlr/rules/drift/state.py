@@ -38,13 +38,17 @@ class DriftState(NamedTuple):
     # From a run under format 1, or without adlr.
     handed_over: Scalar = 0.0  # its rate, until the next step has made that a relative one,
     inherited: Scalar = 0.0  # which then stays allowed
-    # Since the part last gained weights.
+    # To tell a surge.
+    last_squared_gradient: Scalar = 0.0
+    steepest: Scalar = 0.0  # the most before that one, but for rare surges
+    history_share: Scalar = 1.0  # what past gradients count for from this step on
+    # Since the part last gained weights, or its gradient surged.
     age: Scalar = 0.0
     first_squared_gradient: Scalar = 0.0
     drop: Scalar = 0.0  # in the loss since the anchor, by the gradients on the way
     shrinkage: Scalar = 1.0  # of a head's gradient on its way, as far as its growth explains that
     earned_size: Scalar = 0.0  # the most that its travel has shown
-    straight_steps: Scalar = 0.0  # for which every measurement has confirmed the drop
+    straight_steps: Scalar = 0.0  # those that went straight, less those that did not
     early_signal: Scalar = 1e9  # its magnitude, to compare with; out of reach until it is known
     early_steepness: Scalar = 0.0  # the most of the first steps
     leap: Scalar = 0.0  # the least step, before the decay
@@ -113,6 +117,11 @@ def begin(part: int, extent: Extent, gentle: bool, body: bool, adapting: bool) -
         orthogonal=float(orthogonal),
         exempt=float(not adapting),
     )
+
+
+def usual_step(state: DriftState) -> Scalar:
+    """Before the decay, and unless it leaps."""
+    return state.relative_rate * state.warmed * state.size
 
 
 def rms(squared_gradient: Scalar, state: DriftState) -> Scalar:

@@ -1,7 +1,7 @@
 """The rate of one part of the weights: a ceiling keeps it safe, and the signal tunes it below."""
 
 from adlr.rules import Run
-from adlr.rules.drift import chase, far, tuned
+from adlr.rules.drift import chase, far, surge, tuned
 from adlr.rules.drift.size import resize, shrinkage
 from adlr.rules.drift.state import (
     DriftState,
@@ -30,9 +30,17 @@ from adlr.tensors.scalars import (
 
 def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     """Sets the rate of this step, in the optimizer's own units."""
+    paced = _paced(surge.observe(state, squared_gradient, run), squared_gradient, run)
+    if run.adapting:
+        return paced
+    return choose(state.exempt > 0, paced, state._replace(history_share=1.0))._replace(was_held=1.0)
+
+
+def _paced(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     age, warmed = state.age + 1, minimum(run.clock.warm_up, state.warmed + 1 / warm_up_steps(run))
     step_size, handed_over = state.step_size, state.handed_over
-    size, usual, recent = state.size, state.usual_gradient, state.recent_gradient
+    size, kept = state.size, state.history_share
+    usual, recent = kept * state.usual_gradient, kept * state.recent_gradient
     unit, decay = size, decay_of(state, run)
     if run.step_size is None:
         # `recent` bounds the momentum, so that a spike cannot carry the weights off, and `usual`
@@ -58,7 +66,8 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
         if run.weight_decay:  # in other units, a rate can be so high that this erases the weights
             rate = minimum(rate, erasing_rate(state, run))
         allowed = run.applied(rate * catch_up(state, run.clock))
-    paced = state._replace(
+    shrunk = shrinkage(state, squared_gradient, run)
+    return state._replace(
         rate=rate,
         step_size=step_size,
         first_squared_gradient=where(
@@ -74,15 +83,13 @@ def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
         age=age,
         path=state.path + state.last_step,
         last_step=allowed,
-        shrinkage=shrinkage(state, squared_gradient, run),
+        shrinkage=shrunk,
+        history_share=kept * shrunk / state.shrinkage,
         warmed=warmed,
         exempt=where(warmed < 1, state.exempt, 0.0),
         usual_gradient=usual,
         recent_gradient=recent,
     )
-    if run.adapting:
-        return paced
-    return choose(state.exempt > 0, paced, state)._replace(was_held=1.0)
 
 
 def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
@@ -119,6 +126,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     distances = sqrt(ratio(away, count)), ratio(steep_away, steepness)
     watching = state.has_heads > 0
     drops = where(watching, heads_along, along), -where(watching, heads_uphill, uphill)
+    drops = where(first, 0.0, drops[0]), where(first, 0.0, drops[1])  # which may span a surge
     travel = far.Travel(*distances, *drops, steepness, slope_left, speed / speed_of_noise)
     state = far.observe(state._replace(agreement=agreement), travel)
     state = resize(state, travel, run)

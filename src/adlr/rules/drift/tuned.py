@@ -1,4 +1,4 @@
-"""The 30 numbers that are tuned. A relative rate is a step over the size of the weights."""
+"""The 32 numbers that are tuned. A relative rate is a step over the size of the weights."""
 
 from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED
 
@@ -18,6 +18,7 @@ HORIZON = 2_000  # steps after which nothing slows down further, so that a long 
 TRAIL = 3.0  # the anchor and the running means reach back about a quarter of the age
 CHASE = (0.05, 0.15)  # shares of the slope that outlast the steps: between them, momentum is cut
 FADE = 0.5  # of the pace at which a chase builds up: deep GANs do worse at 1
+SURGE = 10.0  # a gradient over the largest so far: at 4, beginning afresh costs more than it saves
 SGD_LENGTH = 5.0  # of SGD's step, in sizes: above it, GANs and pretrained encoders collapse
 # An orthogonal step has the same effect at any width, so only depth bounds Muon on a fresh body.
 MUON_REACH = 12.0  # over the number of matrices: deep post-norm transformers are fragile
@@ -33,6 +34,7 @@ ROUGHLY_STRAIGHT = 0.5  # below it, a clipped probe's signal can rise so much by
 LEAP = 1.3  # a lone layer's step, over its way from the anchor,
 LANDING = 0.3  # and the same for the rate that it keeps: with less, noisy runs stall more often
 EARLY = 8  # steps: enough to show a small batch's larger gradients, and too few for a GAN's critic
+UNFELT = 0.1  # the disagreement that noise can feign: with more, regressions overshoot
 # Above either of these, GANs with a linear player spiral.
 DISTANCE = 0.1  # the size that is granted, over the way to go that the first gradient shows
 LONE_GROWTH = 4.0  # a lone layer may grow by so much, whatever its gradient

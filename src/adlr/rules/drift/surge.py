@@ -1,0 +1,34 @@
+"""What follows a gradient far larger than any before, from a corrupt label or from new targets.
+
+The steps would all point its way, at a rate that was found for noise, and flatten the features.
+The optimizer's memory of that gradient would then stall the run.
+"""
+
+from adlr.rules import Run
+from adlr.rules.drift import tuned
+from adlr.rules.drift.state import DriftState
+from adlr.tensors.scalars import Scalar, choose, maximum, ratio, sqrt, where
+
+AFRESH = dict.fromkeys(["age", "measured_at", "path", "last_step", "warmed", "drop"], 0.0)
+AFRESH |= {"early_steepness": 0.0, "straight_steps": 0.0, "shrinkage": 1.0}
+
+
+def observe(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
+    """Acts on the last step's gradient, since a GPU has not yet delivered this one's."""
+    last = state.last_squared_gradient
+    share = _share_to_keep(state, last, run)
+    # A rare surge sets no record, or the next would pass. Frequent ones must, to end the warm-up.
+    rare = (share < 1) & (state.warmed >= 1)
+    steepest = where(rare, state.steepest, maximum(state.steepest, last))
+    state = choose(share < 1, state._replace(**AFRESH), state)
+    state = state._replace(steepest=steepest, last_squared_gradient=squared_gradient)
+    if not run.step_size_is_known:  # its memory is out of reach, so no surge may get in
+        share = _share_to_keep(state, squared_gradient, run)
+    return state._replace(history_share=share)
+
+
+def _share_to_keep(state: DriftState, squared_gradient: Scalar, run: Run) -> Scalar:
+    if run.min_lr == run.max_lr:  # the user has taken over
+        return 1.0
+    surge = sqrt(ratio(squared_gradient, state.steepest))
+    return 1 / where((surge > tuned.SURGE) & (state.age > tuned.EARLY), surge, 1.0)
