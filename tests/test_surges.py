@@ -50,6 +50,17 @@ def test_surges_that_recur_within_a_warm_up_do_not_prolong_it_for_ever():
     assert "warming up" not in adlr.explain(optimizer)
 
 
+@pytest.mark.parametrize("build", [adlr.AdLRAdamW, wrapping(torch.optim.AdamW)])
+def test_adams_steps_are_no_longer_after_a_surge_than_before(build):
+    torch.manual_seed(0)
+    optimizer, lengths = build([weight := torch.randn(30, 30)], total_steps=300), []
+    for step in range(170):
+        weight.grad, before = torch.randn(30, 30) * (1e4 if step == 100 else 1), weight.clone()
+        optimizer.step()
+        lengths.append((weight - before).norm() / adlr.current_lr(optimizer))
+    assert max(lengths[130:]) < 1.2 * max(lengths[70:100])
+
+
 @cache
 def after_a_surge(kind):
     model, optimizer = setup(kind, torch.float64, total_steps=60)

@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from adlr import notices, report, schedule
 from adlr.averaging import update_averages, weight_of_step
-from adlr.directions import Direction, Move
+from adlr.directions import Direction, History, Move
 from adlr.options import DEFAULT_LR, Options, checked_options, require_valid_group
 from adlr.rules import Measurement, Rule, Run
 from adlr.state.keeper import OPTIMIZERS, Keeper
@@ -161,9 +161,9 @@ class RuleOptimizer(Optimizer):
             moving = valid if len(verdict.sums) == 1 else valid & (verdict.sums[part][0] > 0)
             measurement.remember(verdict.paced[part], moving & attempt.due)
         for bucket, part, _ in assignments:
-            kept = rule.history_share(verdict.paced[part])
-            if isinstance(kept, Tensor) or kept < 1:  # as it seldom is
-                direction.scale_history(bucket, where(valid, kept, 1.0))
+            kept = rule.history(verdict.paced[part])
+            if isinstance(kept.size, Tensor) or kept.size < 1:  # as it seldom is
+                direction.scale_history(bucket, choose(valid, kept, History()))
         direction.apply(_moves(attempt, verdict, assignments), valid)
         if shared["average"]:
             age, anneals = clock.step - shared["averaged_since"], bool(shared["total_steps"])

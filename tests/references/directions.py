@@ -29,7 +29,7 @@ class Adam:
         return self.mean / (1 - beta**self.t) / scale
 
     def forget(self, share):
-        self.mean, self.square = share * self.mean, share**2 * self.square
+        self.t, self.mean, self.square = 0, share * self.mean, share**2 * self.square
 
 
 class Muon:

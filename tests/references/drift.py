@@ -87,7 +87,7 @@ class Drift:
         if surge:
             self.t = self.last = self.warmed = self.path = self.early_steepness = self.credit = 0
             self.usual, self.recent = share * self.usual, share * self.recent
-            self.coherence, self.highest = 1 / self.noise(1), self.x
+            self.coherence, self.highest, self.chase = 1 / self.noise(1), self.x, 0
             for direction in self.directions:
                 direction.forget(share)
 
@@ -135,7 +135,7 @@ class Drift:
         first, k, self.last = self.last == 0, self.t - self.last, self.t
         self.highest = max(self.highest, self.x)
         if first:
-            self.anchor, self.agreement, self.jitter, self.chase = w, 0, 0, 0
+            self.anchor, self.agreement, self.jitter = w, 0, 0
             self.alive, self.most_alive = live, max(live, self.most_alive)
             self.coherence = 1 / self.noise(k)
             self.drop, self.usual_drop, self.straight = 0, 0, -1

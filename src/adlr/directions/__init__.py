@@ -29,6 +29,13 @@ class Move(NamedTuple):
         return decay and decay * self.decay_share
 
 
+class History(NamedTuple):
+    """What a rule leaves of a part's past gradients, as factors from 0 to 1."""
+
+    size: Scalar = 1.0
+    steps: Scalar = 1.0  # their number, by which Adam corrects its bias
+
+
 class Direction:
     step_size: float | None = 1.0  # per unit of rate, at most; None if it follows the gradient's
     step_size_is_known = True  # or else the rule must measure it
@@ -58,11 +65,11 @@ class Direction:
         """How much farther the weights drift in the long run than the momentum shows."""
         return 1.0
 
-    def scale_history(self, bucket: Bucket, share: Scalar) -> None:
-        """As if all past gradients had been this much smaller."""
-        for name, power in MOMENTS.items():
-            if name in bucket.states[0]:
-                scale(bucket.buffers(name), share**power)
+    def scale_history(self, bucket: Bucket, history: History) -> None:
+        shares = {name: history.size**power for name, power in MOMENTS.items()}
+        for name, share in (shares | {"step": history.steps}).items():
+            if bucket.states[0].get(name) is not None:
+                scale(bucket.buffers(name), share)
 
     def apply(self, moves: list[Move], valid: Flag) -> None:
         """Moves each bucket at its rate. It changes nothing if `valid` is a false tensor."""

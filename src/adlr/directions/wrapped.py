@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.optimizer import Optimizer, StateDict
 
-from adlr.directions import Direction, Move
+from adlr.directions import Direction, History, Move
 from adlr.tensors.buckets import Bucket, Group, members
 from adlr.tensors.kernels import scale
 from adlr.tensors.rounding import ROUNDING_ERROR
@@ -53,12 +53,12 @@ class Wrapped(Direction):
             gain = max(gain, (1 - betas[0]) / (1 - betas[-1]))
         return float(gain ** (1 / 3))
 
-    def scale_history(self, bucket: Bucket, share: Scalar) -> None:
+    def scale_history(self, bucket: Bucket, history: History) -> None:
         """Of an optimizer whose buffers are not known, only the newest gradient is in reach."""
         if self.step_size_is_known:
-            super().scale_history(bucket, share)
+            super().scale_history(bucket, history)
         else:
-            scale(bucket.local(bucket.grads), share)
+            scale(bucket.local(bucket.grads), history.size)
 
     def apply(self, moves: list[Move], valid: Flag) -> None:
         """One step of the inner optimizer, or more if a group holds weights of several rates."""

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch.distributed as dist
 from torch import Tensor
 
-from adlr.directions import Direction
+from adlr.directions import Direction, History
 from adlr.schedule import Clock, applied_rate
 from adlr.tensors.buckets import Bucket, Buffers
 from adlr.tensors.scalars import Flag, Scalar
@@ -110,8 +110,8 @@ class Rule(Protocol):
     def decay_share(self, state: Any) -> Scalar:
         """The share of its rate at which a part that has a leader takes its weight decay."""
 
-    def history_share(self, state: Any) -> Scalar:
-        """What the past gradients of a part count for from this step on, from 0 to 1."""
+    def history(self, state: Any) -> History:
+        """What the past gradients of a part count for from this step on."""
 
     def follows(self, state: Any, leader: Any) -> Flag:
         """Whether a part counts and moves as its leader's own weights do, while its state rests."""
@@ -160,8 +160,8 @@ class OneRate:
     def decay_share(self, state: Any) -> Scalar:
         return 1.0
 
-    def history_share(self, state: Any) -> Scalar:
-        return 1.0
+    def history(self, state: Any) -> History:
+        return History()
 
     def follows(self, state: Any, leader: Any) -> Flag:
         return False

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from adlr.directions import Direction
+from adlr.directions import Direction, History
 from adlr.rules import Measurement, Run
-from adlr.rules.drift import admission, chase, heads, size, steering
+from adlr.rules.drift import admission, chase, heads, size, steering, surge
 from adlr.rules.drift.sample import SAMPLE, SHAPE, Sample, new_past
 from adlr.rules.drift.state import DriftState, catch_up, decay_share, pull, usual_step
 from adlr.schedule import Clock
@@ -113,8 +113,8 @@ class Drift:
     def decay_share(self, state: DriftState) -> Scalar:
         return decay_share(state)
 
-    def history_share(self, state: DriftState) -> Scalar:
-        return state.history_share
+    def history(self, state: DriftState) -> History:
+        return surge.history(state)
 
     def follows(self, state: DriftState, leader: DriftState) -> Flag:
         return where(size.is_apart(state), 1.0, leader.heads_are_far) == 0

@@ -4,17 +4,7 @@ from typing import NamedTuple
 
 from adlr.rules.drift import tuned
 from adlr.rules.drift.state import DriftState, pull, rms
-from adlr.tensors.scalars import (
-    Flag,
-    Scalar,
-    clamp,
-    lerp,
-    magnitude,
-    maximum,
-    minimum,
-    ratio,
-    where,
-)
+from adlr.tensors.scalars import Flag, Scalar, clamp, lerp, magnitude, maximum, ratio, where
 
 
 class Travel(NamedTuple):

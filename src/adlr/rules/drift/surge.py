@@ -4,13 +4,14 @@ The steps would all point its way, at a rate that was found for noise, and flatt
 The optimizer's memory of that gradient would then stall the run.
 """
 
+from adlr.directions import History
 from adlr.rules import Run
 from adlr.rules.drift import tuned
 from adlr.rules.drift.state import DriftState
 from adlr.tensors.scalars import Scalar, choose, maximum, ratio, sqrt, where
 
 AFRESH = dict.fromkeys(["age", "measured_at", "path", "last_step", "warmed", "drop"], 0.0)
-AFRESH |= {"early_steepness": 0.0, "straight_steps": 0.0, "shrinkage": 1.0}
+AFRESH |= {"chase": 0.0, "early_steepness": 0.0, "straight_steps": 0.0, "shrinkage": 1.0}
 
 
 def observe(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
@@ -25,6 +26,13 @@ def observe(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState
     if not run.step_size_is_known:  # its memory is out of reach, so no surge may get in
         share = _share_to_keep(state, squared_gradient, run)
     return state._replace(history_share=share)
+
+
+def history(paced: DriftState) -> History:
+    """A surge leaves little else in Adam's moments, so its bias correction must begin again."""
+    return History(
+        paced.history_share, where((paced.age == 1) & (paced.history_share < 1), 0.0, 1.0)
+    )
 
 
 def _share_to_keep(state: DriftState, squared_gradient: Scalar, run: Run) -> Scalar:
