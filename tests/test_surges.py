@@ -5,7 +5,19 @@ from functools import cache
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import KINDS, batch, flat, held_out, network, setup, through_file, train, wrapping
+from harness import (
+    DRIFT_KINDS,
+    KINDS,
+    backward,
+    batch,
+    flat,
+    held_out,
+    network,
+    setup,
+    through_file,
+    train,
+    wrapping,
+)
 
 import adlr
 
@@ -26,7 +38,7 @@ def run(model, optimizer, steps, corrupt):
     return rates
 
 
-@pytest.mark.parametrize("build", [*list(KINDS.values())[:4], wrapping(torch.optim.SGD)])
+@pytest.mark.parametrize("build", [*map(KINDS.get, DRIFT_KINDS), wrapping(torch.optim.SGD)])
 def test_a_corrupt_label_does_little_harm_however_often_it_comes_back(build):
     model = network()
     run(model, build(model.parameters(), total_steps=300), range(300), corrupt=(80, 150, 220))
@@ -102,7 +114,6 @@ def test_a_rate_that_the_user_controls_gives_torchs_steps_through_a_surge(how):
         if step == 30:
             surge(theirs, adamw, step)
         else:
-            adamw.zero_grad()
-            F.mse_loss(theirs(batch(step)[0].double()), batch(step)[1].double()).backward()
+            backward(theirs, step)
             adamw.step()
     torch.testing.assert_close(flat(ours), flat(theirs))
