@@ -285,3 +285,29 @@ def test_a_slope_with_no_end_overflows_nothing():
     for _ in range(1_000):
         optimizer.step()
     assert 1e9 < weight.abs().max() < 1e12
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_noise_does_not_lift_the_rate_until_a_regression_ends_worse_than_it_began(seed):
+    torch.manual_seed(seed)
+    layer, truth = nn.Linear(1_000, 1), 30 * torch.randn(1_000)
+    optimizer = adlr.AdLRAdamW(layer, total_steps=600)
+    for x in torch.randn(600, 4, 1_000):
+        optimizer.zero_grad()
+        F.mse_loss(layer(x)[:, 0], x @ truth).backward()
+        optimizer.step()
+    assert (layer.weight - truth).norm() < 0.8 * truth.norm()  # a tuned rate leaves 0.4
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_sigmoids_clipped_errors_are_not_taken_for_a_slope_that_goes_on(seed):
+    torch.manual_seed(seed)
+    layer, y = nn.Linear(1_000, 1), torch.randint(2, (4_000, 1)).float()
+    x = torch.randn(4_000, 1_000) + (y - 0.5) * torch.randn(1_000) / 8
+    optimizer = adlr.AdLRAdamW(layer, total_steps=600)
+    for rows in torch.randint(2_000, (600, 1)):
+        optimizer.zero_grad()
+        F.binary_cross_entropy_with_logits(layer(x[rows]), y[rows]).backward()
+        nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
+        optimizer.step()
+    assert F.binary_cross_entropy_with_logits(layer(x[2_000:]), y[2_000:]) < 0.4  # from 0.7

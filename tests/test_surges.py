@@ -45,6 +45,14 @@ def test_a_corrupt_label_does_little_harm_however_often_it_comes_back(build):
     assert held_out(model) < 0.25  # from 0.9
 
 
+def test_explain_counts_surges(arithmetic):
+    model, optimizer = setup("adamw", total_steps=100)
+    run(model, optimizer, range(40), corrupt=())
+    assert "Surges" not in adlr.explain(optimizer)
+    run(model, optimizer, range(40, 90), corrupt=(40, 79))
+    assert "corrupt label: 2, the last 10 steps ago" in adlr.explain(optimizer)
+
+
 def test_features_survive_targets_that_jump():
     optimizer = adlr.AdLRAdamW(model := network(), total_steps=400)
     for step in range(400):

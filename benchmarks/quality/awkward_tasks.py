@@ -13,12 +13,16 @@ from adlr.lab.tasks.objective import Convention, Objective
 from benchmarks.quality import data, networks, tasks
 
 
+def _count_step(model):
+    model.steps = getattr(model, "steps", 0) + 1
+    return model.steps
+
+
 def in_two_stages(task, first_steps, batch_for):
     """`batch_for` gets the model and a training batch, and whether the first stage is over."""
 
     def loss(model, batch):
-        model.steps = getattr(model, "steps", 0) + 1
-        *inputs, labels = batch_for(model, batch, model.steps > first_steps)
+        *inputs, labels = batch_for(model, batch, _count_step(model) > first_steps)
         return F.cross_entropy(getattr(outputs := model(*inputs), "logits", outputs), labels)
 
     def metrics(model, batches):
@@ -54,9 +58,9 @@ def with_a_corrupt_target(task, step):
         return F.mse_loss(model(x), (y - mean) / spread)
 
     def loss(model, batch):
-        model.steps = getattr(model, "steps", 0) + 1
         x, y = batch
-        return error(model, x, y.index_fill(0, torch.tensor(0), 1e8) if model.steps == step else y)
+        corrupt = _count_step(model) == step
+        return error(model, x, y.index_fill(0, torch.tensor(0), 1e8) if corrupt else y)
 
     def metrics(model, batches):
         return {"loss": error(model, *map(torch.cat, zip(*batches, strict=True)))}

@@ -122,6 +122,17 @@ def probe_texts(name, pairs):
     return _probe(lambda tokens, mask: body(tokens, mask).last_hidden_state[:, 0], splits)
 
 
+@cache
+def probe_embeddings(name, pairs):
+    """Of unit length, as a search index holds them, so each feature is faint."""
+    body = pretrained.load("AutoModel", name)
+
+    def features(tokens, mask):
+        return F.normalize((body(tokens, mask).last_hidden_state * mask[..., None]).sum(1))
+
+    return _probe(features, _labelled_texts(name, pairs, 2_000))
+
+
 def continue_texts(name, kind, examples=None, lora=False):
     train, held_out = data.windows(data.tokenised(name, data.text(kind)[:500_000]), 33, 200)
     return tasks.next_token(partial(load, "CausalLM", name, lora), train[:examples], held_out)

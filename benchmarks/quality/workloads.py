@@ -262,6 +262,9 @@ FAR = {
     "probe-dino": Workload(lambda: real.probe_pictures(real.DINO), 300, 64, 0.01),
     "probe-resnet50": Workload(lambda: real.probe_pictures(real.RESNET), 1_000, 32, 0.01),
     "probe-mpnet": Workload(lambda: real.probe_texts(real.MPNET, data.glosses), 300, 64, 0.01),
+    "probe-embeddings": Workload(
+        lambda: real.probe_embeddings(real.MINILM, data.glosses), 1_000, 16, 0.01
+    ),
     "probe-contrast": Workload(lambda: real.probe_contrast(real.RESNET), 1_000, 8),
     "probe-contrast-l1": Workload(
         lambda: tasks.under_l1(tasks.centred(real.probe_contrast(real.RESNET))), 2_000, 4

@@ -160,10 +160,12 @@ class RuleOptimizer(Optimizer):
         for part, measurement in measurements:
             moving = valid if len(verdict.sums) == 1 else valid & (verdict.sums[part][0] > 0)
             measurement.remember(verdict.paced[part], moving & attempt.due)
-        for bucket, part, _ in assignments:
-            kept = rule.history(verdict.paced[part])
+        for part, paced in verdict.paced.items():
+            kept = rule.history(paced)
             if isinstance(kept.size, Tensor) or kept.size < 1:  # as it seldom is
-                direction.scale_history(bucket, choose(valid, kept, History()))
+                kept = choose(valid, kept, History())
+                for bucket in [item.bucket for item in assignments if item.part == part]:
+                    direction.scale_history(bucket, kept)
         direction.apply(_moves(attempt, verdict, assignments), valid)
         if shared["average"]:
             age, anneals = clock.step - shared["averaged_since"], bool(shared["total_steps"])

@@ -39,13 +39,14 @@ class Drift:
         self.least, self.granted, self.earned, self.drop, self.straight = self.size, 0, 0, 0, -1
         self.lone, self.head_leaves = len(weights) == 2, False
         self.signal, self.early, self.credit = 1, 0, 0
-        self.usual_drop = self.early_steepness = self.leap = self.most_alive = 0
+        self.usual_drop = self.leap = self.most_alive = self.vanished = 0
+        self.first_slopes = []
         self.has_head = not self.lone and len(weights[-2]) == 1
         if self.lone:
             self.reach, self.granted = np.inf, 4 * self.size
         self.x = min(self.reach, 0.05) * (0.25 if trained else 1)
         self.muon = muon and not trained
-        self.slack = 0.2 if self.muon else 0.45
+        self.slack = 0 if self.lone else 0.2 if self.muon else 0.45
         if self.muon:
             self.reach = 12 / len(matrices)
             self.x = min(self.reach, 0.8) / 4
@@ -85,7 +86,8 @@ class Drift:
         if not surge or min(self.warmed, self.peak) < 1:
             self.steepest = max(self.steepest, self.newest)
         if surge:
-            self.t = self.last = self.warmed = self.path = self.early_steepness = self.credit = 0
+            self.t = self.last = self.warmed = self.path = self.vanished = self.credit = 0
+            self.first_slopes = []
             self.usual, self.recent = share * self.usual, share * self.recent
             self.coherence, self.highest, self.chase = 1 / self.noise(1), self.x, 0
             for direction in self.directions:
@@ -178,10 +180,12 @@ class Drift:
         self.w, self.g, self.path = w, g, 0.0
 
     def land(self, along, distance, steepness):
-        self.early_steepness = max(self.early_steepness, steepness * (self.t <= 8))
+        self.first_slopes += [steepness] * (self.t <= 8)
+        least, most = min(self.first_slopes), max(self.first_slopes)
+        self.vanished = self.t if 16 * steepness * most < least**2 else self.vanished
         step = max(self.leap, self.x * min(self.warmed, self.peak) * self.size)
         self.leap /= 2
-        if not self.early_steepness / 4 < steepness < 4 * self.early_steepness:
+        if self.t <= 2 * self.vanished or steepness >= 4 * most:
             return 0
         doublings = self.schedule()[0] * min(1, self.signal + 0.1)
         crept = self.size * 2**doublings if doublings > 0 and self.t > 80 else 0

@@ -41,6 +41,11 @@ class Direction:
     step_size_is_known = True  # or else the rule must measure it
     takes_sparse = False
 
+    @property
+    def adam_like(self) -> bool:
+        """Whether it is Adam's or Muon's, whose momentum and moments are known."""
+        return self.step_size is not None and self.step_size_is_known
+
     def can_mask(self) -> bool:
         """Whether a step can be made void on the device, with no read by the host."""
         return True

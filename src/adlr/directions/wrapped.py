@@ -35,7 +35,7 @@ class Wrapped(Direction):
 
     def can_mask(self) -> bool:
         """torch's fused Adam skips a step by `found_inf`. Its SGD would leave new state unset."""
-        return self._is_adam() and all(group["fused"] for group in self.inner.param_groups)
+        return self.adam_like and all(group["fused"] for group in self.inner.param_groups)
 
     def l2(self, group: Group) -> float:
         coupled = self.step_size_is_known and not group.get("decoupled_weight_decay")
@@ -111,15 +111,12 @@ class Wrapped(Direction):
         """What stands in a group for one step, in place of the user's settings."""
         lr, rate = group["lr"], float(move.lr) if move else 0.0
         settings: Group = {"lr": torch.full_like(lr, rate) if isinstance(lr, Tensor) else rate}
-        if move and self._is_adam():
+        if move and self.adam_like:
             first, second = group["betas"]
             settings["betas"] = first * float(move.momentum_share), second
         if move and group.get("weight_decay") and not self.l2(group):
             settings["weight_decay"] = float(move.weight_decay)
         return settings
-
-    def _is_adam(self) -> bool:
-        return self.step_size_is_known and self.step_size is not None
 
     @contextmanager
     def _showing(self, params: list[Tensor]) -> Iterator[None]:

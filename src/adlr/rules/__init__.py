@@ -24,15 +24,11 @@ class Run(NamedTuple):
     # The direction's.
     step_size: float | None
     step_size_is_known: bool
+    adam_like: bool
     momentum: float
     memory: float
     l2: float
     weight_decay: float  # the largest of any group, whether L2 or decoupled
-
-    @property
-    def adam_like(self) -> bool:
-        """Whether the direction is Adam's or Muon's, whose momentum and moments are known."""
-        return self.step_size is not None and self.step_size_is_known
 
     def applied(self, rate: Scalar) -> Scalar:
         return applied_rate(rate, self.clock, self.min_lr, self.max_lr)

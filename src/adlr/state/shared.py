@@ -119,6 +119,7 @@ def run_of(shared: SharedState, clock: Clock, direction: Direction, groups: list
         shared["max_lr"],
         direction.step_size,
         direction.step_size_is_known,
+        direction.adam_like,
         direction.momentum(groups[0]),
         direction.memory(groups[0]),
         direction.l2(groups[0]),

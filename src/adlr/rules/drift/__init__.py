@@ -135,6 +135,9 @@ class Drift:
             why += f", under a ceiling of {state.ceiling:.2g}"
         if state.chase > 0.01:
             why += f". A chase, as in a GAN, has cut its momentum by at least {state.chase:.0%}"
+        if state.surges:
+            why += f". Surges of its gradient, as from a corrupt label: {state.surges:,.0f}"
+            why += f", the last {state.age:,.0f} steps ago"
         return DESCRIPTIONS[part], why
 
 

@@ -5,7 +5,7 @@ from itertools import chain
 import torch.distributed as dist
 from torch import Tensor
 
-from adlr.rules.drift import heads, size, survey
+from adlr.rules.drift import heads, leaps, size, survey
 from adlr.rules.drift.state import DriftState, begin
 from adlr.rules.drift.survey import FRESH, Facts, Shape
 from adlr.tensors.matrices import is_matrix
@@ -82,6 +82,7 @@ def _begin_kinds(
         careful = any(e.repeated for e in extents.values()) if kind == FRESH else gentle
         state = begin(kind, extents[kind], careful, kind == body, adapting)
         if extents.keys() == {FRESH} and (outputs := survey.lone_outputs(everyone)):
-            state = size.begin_alone(state, outputs)._replace(may_leap=float(not softmax))
+            state = size.begin_alone(state, outputs)
+            state = state if softmax else leaps.allow(state)
         begun[PARTS[kind]] = state
     return begun

@@ -11,10 +11,14 @@ from adlr.rules.drift.state import DriftState, decay_of, largest_size, usual_ste
 from adlr.tensors.scalars import Flag, Scalar, maximum, minimum, ratio, where
 
 
+def allow(state: DriftState) -> DriftState:
+    """With no slack, which would raise the rate on top of a growth that noise makes overshoot."""
+    return state._replace(may_leap=1.0, slack=0.0, target=0.0)
+
+
 def observe(state: DriftState, travel: Travel, run: Run) -> tuple[DriftState, Scalar]:
     """The state with its next leap, and the size that this measurement earns, or else 0."""
-    early = where(state.age <= tuned.EARLY, travel.steepness, 0.0)
-    state = state._replace(early_steepness=maximum(state.early_steepness, early))
+    state = _note_steepness(state, travel.steepness)
     even = (state.may_leap > 0) & _slope_is_even(state, travel)
     far = even & _slope_goes_on(state, travel)
     way, step = where(far, travel.steep_distance, 0.0), maximum(state.leap, usual_step(state))
@@ -25,10 +29,23 @@ def observe(state: DriftState, travel: Travel, run: Run) -> tuple[DriftState, Sc
     return state._replace(leap=leap), earned
 
 
+def _note_steepness(state: DriftState, steepness: Scalar) -> DriftState:
+    least, most, early = state.least_steepness, state.early_steepness, state.age <= tuned.EARLY
+    least = where(early, where(most == 0, steepness, minimum(least, steepness)), least)
+    most = where(early, maximum(most, steepness), most)
+    # The more the first gradients varied, the smaller a later one can be by chance.
+    vanished = steepness < tuned.FLOOR**4 * least * ratio(least, most)
+    vanished_at = where(vanished, state.age, state.vanished_at)
+    return state._replace(least_steepness=least, early_steepness=most, vanished_at=vanished_at)
+
+
 def _slope_is_even(state: DriftState, travel: Travel) -> Flag:
-    """One that steepens is a critic's doing, and one that flattens is being fitted."""
-    change = ratio(travel.steepness, state.early_steepness)
-    return (change > tuned.FLOOR**2) & (change < tuned.FLOOR**-2)
+    """One that steepens is a critic's doing, and one that vanishes is being fitted.
+
+    Under clipping a sigmoid's slope looks even at each error, so its vanishing is remembered.
+    """
+    lasting = state.vanished_at < tuned.FLOOR * state.age
+    return lasting & (travel.steepness < state.early_steepness / tuned.FLOOR**2)
 
 
 def _slope_goes_on(state: DriftState, travel: Travel) -> Flag:

@@ -41,6 +41,7 @@ class DriftState(NamedTuple):
     # To tell a surge.
     last_squared_gradient: Scalar = 0.0
     steepest: Scalar = 0.0  # the most before that one, but for rare surges
+    surges: Scalar = 0.0  # so far
     history_share: Scalar = 1.0  # what past gradients count for from this step on
     # Since the part last gained weights, or its gradient surged.
     age: Scalar = 0.0
@@ -50,7 +51,9 @@ class DriftState(NamedTuple):
     earned_size: Scalar = 0.0  # the most that its travel has shown
     straight_steps: Scalar = 0.0  # those that went straight, less those that did not
     early_signal: Scalar = 1e9  # its magnitude, to compare with; out of reach until it is known
-    early_steepness: Scalar = 0.0  # the most of the first steps
+    early_steepness: Scalar = 0.0  # the most of the first steps,
+    least_steepness: Scalar = 0.0  # and the least
+    vanished_at: Scalar = 0.0  # the age at which the gradient last fell far below that
     leap: Scalar = 0.0  # the least step, before the decay
     measured_at: Scalar = 0.0  # the age at the last measurement,
     path: Scalar = 0.0  # the sum of the steps allowed since, but for the last one,

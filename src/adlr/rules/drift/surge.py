@@ -11,7 +11,8 @@ from adlr.rules.drift.state import DriftState
 from adlr.tensors.scalars import Scalar, choose, maximum, ratio, sqrt, where
 
 AFRESH = dict.fromkeys(["age", "measured_at", "path", "last_step", "warmed", "drop"], 0.0)
-AFRESH |= {"chase": 0.0, "early_steepness": 0.0, "straight_steps": 0.0, "shrinkage": 1.0}
+AFRESH |= dict.fromkeys(["chase", "early_steepness", "vanished_at", "straight_steps"], 0.0)
+AFRESH |= {"shrinkage": 1.0}
 
 
 def observe(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
@@ -21,7 +22,7 @@ def observe(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState
     # A rare surge sets no record, or the next would pass. Frequent ones must, to end the warm-up.
     rare = (share < 1) & (state.warmed >= 1)
     steepest = where(rare, state.steepest, maximum(state.steepest, last))
-    state = choose(share < 1, state._replace(**AFRESH), state)
+    state = choose(share < 1, state._replace(surges=state.surges + 1, **AFRESH), state)
     state = state._replace(steepest=steepest, last_squared_gradient=squared_gradient)
     if not run.step_size_is_known:  # its memory is out of reach, so no surge may get in
         share = _share_to_keep(state, squared_gradient, run)
