@@ -160,7 +160,7 @@ def test_a_probe_that_memorises_neither_leaps_nor_grows_on_its_signal(monkeypatc
 
     expected = last_weights()
     monkeypatch.setattr("adlr.rules.drift.far._signal_builds", lambda _: False)
-    monkeypatch.setattr("adlr.rules.drift.leaps._slope_is_even", lambda *_: False)
+    monkeypatch.setattr("adlr.rules.drift.steepness.is_even", lambda *_: False)
     assert last_weights().equal(expected)
 
 
@@ -243,7 +243,7 @@ def test_the_search_alone_lifts_the_rate_only_so_far_and_a_critics_not_at_all(
         torch.manual_seed(0)
         return rate_on_a_steady_slope(kind, list(nn.Linear(20, outputs).parameters()))
 
-    monkeypatch.setattr("adlr.rules.drift.leaps._slope_is_even", lambda *_: False)
+    monkeypatch.setattr("adlr.rules.drift.steepness.is_even", lambda *_: False)
     searched = rate()
     monkeypatch.setattr("adlr.rules.drift.survey.lone_outputs", lambda _: 0)
     assert searched == pytest.approx(growth * rate())

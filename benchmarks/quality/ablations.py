@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import adlr
-from adlr.rules.drift import admission, chase, far, heads, leaps, steering, survey, tuned
+from adlr.rules.drift import admission, chase, far, heads, steepness, steering, survey, tuned
 from adlr.rules.drift.state import begin
 
 
@@ -62,7 +62,7 @@ WITHOUT = {
     "head-rate": _one_part,
     "travel": _constants(STRAIGHT=math.inf),
     "building": lambda: mock.patch.object(far, "_signal_builds", return_value=False),
-    "leaps": lambda: mock.patch.object(leaps, "_slope_is_even", return_value=False),
+    "leaps": lambda: mock.patch.object(steepness, "is_even", return_value=False),
     "surges": _constants(SURGE=math.inf),
     "heads": lambda: mock.patch.object(heads, "find", return_value=[]),
     "search": lambda: mock.patch.object(survey, "lone_outputs", return_value=0),

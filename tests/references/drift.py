@@ -40,7 +40,7 @@ class Drift:
         self.lone, self.head_leaves = len(weights) == 2, False
         self.signal, self.early, self.credit = 1, 0, 0
         self.usual_drop = self.leap = self.most_alive = self.vanished = 0
-        self.first_slopes = []
+        self.first_slopes, self.slopes = [], []
         self.has_head = not self.lone and len(weights[-2]) == 1
         if self.lone:
             self.reach, self.granted = np.inf, 4 * self.size
@@ -87,19 +87,25 @@ class Drift:
             self.steepest = max(self.steepest, self.newest)
         if surge:
             self.t = self.last = self.warmed = self.path = self.vanished = self.credit = 0
-            self.first_slopes = []
+            self.first_slopes, self.slopes = [], []
             self.usual, self.recent = share * self.usual, share * self.recent
             self.coherence, self.highest, self.chase = 1 / self.noise(1), self.x, 0
             for direction in self.directions:
                 direction.forget(share)
 
     def step(self, grads):
+        recent = np.mean(self.slopes[:8]) if self.slopes else 0
+        for slope in self.slopes[8:]:
+            recent += (slope - recent) / 8
+        self.rising = self.lone and recent * len(self.slopes) > 1.25 * sum(self.slopes)
+        self.leap *= not self.rising
         self.meet_surge()
         self.now, self.t = self.now + 1, self.t + 1
         f, length = self.schedule()
         age, warm_up = min(self.t, 2000), 2.5 * np.sqrt(min(length, 2000))
         rms = np.sqrt(np.mean(np.concatenate([g.ravel() for g in grads]) ** 2))
         self.newest = rms
+        self.slopes += [rms] * self.lone
         if self.t == 1:
             self.steep = rms / 10 > 4 * self.size
             self.granted = max(self.granted, rms * (len(grads[0]) if self.lone else 1) / 10)
@@ -198,6 +204,7 @@ class Drift:
         warmed = min(self.warmed, self.peak) >= 1
         if self.has_head:
             self.head_leaves = (self.straight > 0.9 or self.credit > 80) and (warmed or self.steep)
+        if self.has_head or self.rising:
             return
         late = warmed and (self.lone or self.t > 80)
         far = late and not self.trained and self.left > 0.4 and self.straight > 0.9

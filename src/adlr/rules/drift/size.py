@@ -5,11 +5,11 @@ trains alone, as a linear probe does.
 """
 
 from adlr.rules import Run
-from adlr.rules.drift import leaps, tuned
+from adlr.rules.drift import leaps, steepness, tuned
 from adlr.rules.drift.far import Travel, is_far
 from adlr.rules.drift.state import DriftState, begin, decay_share, largest_size, rms
 from adlr.rules.drift.survey import FRESH, Facts, extent
-from adlr.tensors.scalars import Flag, Scalar, exp, maximum, minimum, ratio, sqrt, where
+from adlr.tensors.scalars import Flag, Scalar, choose, exp, maximum, minimum, ratio, sqrt, where
 
 UNBOUNDED = 1e9
 
@@ -54,7 +54,7 @@ def resize(state: DriftState, travel: Travel, run: Run) -> DriftState:
     # Jitter must not count, or it would feed itself.
     shown = where((state.blank > 0) & (state.agreement > 0), travel.distance, minimum(grown, most))
     size = maximum(_searched_size(state, travel, most, run), shown)
-    return state._replace(size=size, earned_size=earned)
+    return choose(steepness.is_rising(state), state, state._replace(size=size, earned_size=earned))
 
 
 def _granted_size(state: DriftState) -> Scalar:

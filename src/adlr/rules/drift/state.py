@@ -54,6 +54,8 @@ class DriftState(NamedTuple):
     early_steepness: Scalar = 0.0  # the most of the first steps,
     least_steepness: Scalar = 0.0  # and the least
     vanished_at: Scalar = 0.0  # the age at which the gradient last fell far below that
+    mean_slope: Scalar = 0.0  # the gradient's length over all steps,
+    recent_slope: Scalar = 0.0  # and over the last few
     leap: Scalar = 0.0  # the least step, before the decay
     measured_at: Scalar = 0.0  # the age at the last measurement,
     path: Scalar = 0.0  # the sum of the steps allowed since, but for the last one,

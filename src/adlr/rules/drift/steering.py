@@ -1,7 +1,7 @@
 """The rate of one part of the weights: a ceiling keeps it safe, and the signal tunes it below."""
 
 from adlr.rules import Run
-from adlr.rules.drift import chase, far, surge, tuned
+from adlr.rules.drift import chase, far, steepness, surge, tuned
 from adlr.rules.drift.size import resize, shrinkage
 from adlr.rules.drift.state import (
     DriftState,
@@ -30,7 +30,8 @@ from adlr.tensors.scalars import (
 
 def pace(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     """Sets the rate of this step, in the optimizer's own units."""
-    paced = _paced(surge.observe(state, squared_gradient, run), squared_gradient, run)
+    watched = surge.observe(steepness.track(state), squared_gradient, run)
+    paced = _paced(watched, squared_gradient, run)
     if run.adapting:
         return paced
     return choose(state.exempt > 0, paced, state._replace(history_share=1.0))._replace(was_held=1.0)
@@ -94,7 +95,7 @@ def _paced(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
 
 def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     """Takes in a measurement, and moves the relative rate by its signal."""
-    along, uphill, bend, away, moved, gauged, count, steep_away, steepness = sums[:9]
+    along, uphill, bend, away, moved, gauged, count, steep_away, steep = sums[:9]
     live, tensors, heads_along, heads_uphill = sums[9:]
     first, age = state.measured_at == 0, minimum(state.age, tuned.HORIZON)
     steps, weight = maximum(1.0, state.age - state.measured_at), pull(state)
@@ -123,11 +124,11 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     target = state.fresh * tuned.DYING * ratio(most_alive - alive, most_alive) - state.slack
     error = where(first, 0.0, clamp(-1.0, signal - target, 1.0))
     floor = maximum(state.relative_floor, tuned.FLOOR * state.relative_rate)
-    distances = sqrt(ratio(away, count)), ratio(steep_away, steepness)
+    distances = sqrt(ratio(away, count)), ratio(steep_away, steep)
     watching = state.has_heads > 0
     drops = where(watching, heads_along, along), -where(watching, heads_uphill, uphill)
     drops = where(first, 0.0, drops[0]), where(first, 0.0, drops[1])  # which may span a surge
-    travel = far.Travel(*distances, *drops, steepness, slope_left, speed / speed_of_noise)
+    travel = far.Travel(*distances, *drops, steep, slope_left, speed / speed_of_noise)
     state = far.observe(state._replace(agreement=agreement), travel)
     state = resize(state, travel, run)
     return state._replace(

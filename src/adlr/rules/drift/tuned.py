@@ -1,4 +1,4 @@
-"""The 32 numbers that are tuned. A relative rate is a step over the size of the weights."""
+"""The 33 numbers that are tuned. A relative rate is a step over the size of the weights."""
 
 from adlr.rules.drift.survey import ADAPTERS, FRESH, TRAINED
 
@@ -35,6 +35,7 @@ LEAP = 1.3  # a lone layer's step, over its way from the anchor,
 LANDING = 0.3  # and the same for the rate that it keeps: with less, noisy runs stall more often
 EARLY = 8  # steps: enough to show a small batch's larger gradients, and too few for a GAN's critic
 UNFELT = 0.1  # the disagreement that noise can feign: with more, regressions overshoot
+RISING = 1.25  # a recent slope over the mean one, at which a regression stops growing
 # Above either of these, GANs with a linear player spiral.
 DISTANCE = 0.1  # the size that is granted, over the way to go that the first gradient shows
 LONE_GROWTH = 4.0  # a lone layer may grow by so much, whatever its gradient
