@@ -40,7 +40,7 @@ class Drift:
         self.lone, self.head_leaves = len(weights) == 2, False
         self.signal, self.early, self.credit = 1, 0, 0
         self.usual_drop = self.leap = self.most_alive = self.vanished = 0
-        self.first_slopes, self.slopes = [], []
+        self.slopes = []
         self.has_head = not self.lone and len(weights[-2]) == 1
         if self.lone:
             self.reach, self.granted = np.inf, 4 * self.size
@@ -87,17 +87,24 @@ class Drift:
             self.steepest = max(self.steepest, self.newest)
         if surge:
             self.t = self.last = self.warmed = self.path = self.vanished = self.credit = 0
-            self.first_slopes, self.slopes = [], []
+            self.slopes = []
             self.usual, self.recent = share * self.usual, share * self.recent
             self.coherence, self.highest, self.chase = 1 / self.noise(1), self.x, 0
             for direction in self.directions:
                 direction.forget(share)
 
-    def step(self, grads):
-        recent = np.mean(self.slopes[:8]) if self.slopes else 0
+    def review_slopes(self):
+        """Notes one that has vanished, and says whether they rise."""
+        first = self.slopes[:8]
+        if 4 * self.newest * max(first) < min(first) ** 2:
+            self.vanished = self.t
+        recent = np.mean(first)
         for slope in self.slopes[8:]:
             recent += (slope - recent) / 8
-        self.rising = self.lone and recent * len(self.slopes) > 1.25 * sum(self.slopes)
+        return recent > 1.25 * np.mean(self.slopes)
+
+    def step(self, grads):
+        self.rising = bool(self.slopes) and self.review_slopes()
         self.leap *= not self.rising
         self.meet_surge()
         self.now, self.t = self.now + 1, self.t + 1
@@ -172,7 +179,7 @@ class Drift:
             roots = self.sample([np.ones_like(weight) for weight in self.weights])
             steepness = shares @ (g**2 / roots)
             distance = np.abs(self.anchor - w) @ (g**2 / roots) / steepness
-            landed = self.land(along, distance, steepness) if self.lone else 0
+            landed = self.land(along, distance) if self.lone else 0
             self.resize(along, distance, max(0, left) * min(1, speed / self.noise(k)), landed)
             self.drop *= 1 - a
             self.anchor = self.anchor + a * (w - self.anchor)
@@ -185,13 +192,10 @@ class Drift:
         self.x = max(self.x, 0.5 * self.highest)
         self.w, self.g, self.path = w, g, 0.0
 
-    def land(self, along, distance, steepness):
-        self.first_slopes += [steepness] * (self.t <= 8)
-        least, most = min(self.first_slopes), max(self.first_slopes)
-        self.vanished = self.t if 16 * steepness * most < least**2 else self.vanished
+    def land(self, along, distance):
         step = max(self.leap, self.x * min(self.warmed, self.peak) * self.size)
         self.leap /= 2
-        if self.t <= 2 * self.vanished or steepness >= 4 * most:
+        if self.t <= 2 * self.vanished or self.newest >= 2 * max(self.slopes[:-1][:8]):
             return 0
         doublings = self.schedule()[0] * min(1, self.signal + 0.1)
         crept = self.size * 2**doublings if doublings > 0 and self.t > 80 else 0

@@ -14,7 +14,6 @@ class Travel(NamedTuple):
     steep_distance: Scalar  # weighted by squared gradients, since a layer may travel alone
     drop: Scalar  # in the loss over that distance, by the newest gradient
     last_drop: Scalar  # the same since the last measurement
-    steepness: Scalar  # the gradient's squared length
     slope_left: Scalar
     coherence: Scalar
 

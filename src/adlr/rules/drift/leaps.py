@@ -18,8 +18,7 @@ def allow(state: DriftState) -> DriftState:
 
 def observe(state: DriftState, travel: Travel, run: Run) -> tuple[DriftState, Scalar]:
     """The state with its next leap, and the size that this measurement earns, or else 0."""
-    state = steepness.observe(state, travel.steepness)
-    even = (state.may_leap > 0) & steepness.is_even(state, travel.steepness)
+    even = (state.may_leap > 0) & steepness.is_even(state)
     far = even & _slope_goes_on(state, travel)
     way, step = where(far, travel.steep_distance, 0.0), maximum(state.leap, usual_step(state))
     longest = minimum(step / tuned.FLOOR, tuned.TOP * largest_size(state, run))

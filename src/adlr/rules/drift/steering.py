@@ -128,7 +128,7 @@ def advance(state: DriftState, sums: list[Scalar], run: Run) -> DriftState:
     watching = state.has_heads > 0
     drops = where(watching, heads_along, along), -where(watching, heads_uphill, uphill)
     drops = where(first, 0.0, drops[0]), where(first, 0.0, drops[1])  # which may span a surge
-    travel = far.Travel(*distances, *drops, steep, slope_left, speed / speed_of_noise)
+    travel = far.Travel(*distances, *drops, slope_left, speed / speed_of_noise)
     state = far.observe(state._replace(agreement=agreement), travel)
     state = resize(state, travel, run)
     return state._replace(
