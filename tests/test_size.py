@@ -311,3 +311,27 @@ def test_a_sigmoids_clipped_errors_are_not_taken_for_a_slope_that_goes_on(seed):
         nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
         optimizer.step()
     assert F.binary_cross_entropy_with_logits(layer(x[2_000:]), y[2_000:]) < 0.4  # from 0.7
+
+
+@pytest.mark.parametrize("rows", [2, 16])
+def test_a_clipped_regression_that_has_been_fitted_follows_targets_that_jump(rows):
+    torch.manual_seed(0)
+    layer, truth = nn.Linear(10, 1), torch.randn(10, 1) / 3
+    optimizer = adlr.AdLRAdamW(layer, total_steps=700)
+    for step, x in enumerate(torch.randn(700, rows, 10)):
+        optimizer.zero_grad()
+        y = x @ truth + torch.randn(rows, 1) / 10
+        F.mse_loss(layer(x), y * (1 if step < 300 else 1_000)).backward()
+        nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
+        optimizer.step()
+    assert (layer.weight.T / 1_000 - truth).norm() < 0.2 * truth.norm()
+
+
+def test_a_state_saved_without_the_least_early_gradient_still_sees_one_vanish():
+    layer, x, y = regression(100)
+    fit(layer, optimizer := adlr.AdLRAdamW(layer), x, y, range(10), F.l1_loss)
+    saved = through_file(optimizer.state_dict())
+    del saved["param_groups"][0]["adlr"]["numbers"]["fresh"]["least_steepness"]
+    optimizer.load_state_dict(saved)
+    fit(layer, optimizer, x, y, range(10, 12), F.l1_loss, clip=1e-3)
+    assert fresh_numbers(optimizer)["vanished_at"] == 11

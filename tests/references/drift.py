@@ -101,7 +101,7 @@ class Drift:
         recent = np.mean(first)
         for slope in self.slopes[8:]:
             recent += (slope - recent) / 8
-        return recent > 1.25 * np.mean(self.slopes)
+        return self.signal < 2 and recent > 1.25 * max(np.mean(self.slopes), min(first))
 
     def step(self, grads):
         self.rising = bool(self.slopes) and self.review_slopes()
@@ -195,7 +195,8 @@ class Drift:
     def land(self, along, distance):
         step = max(self.leap, self.x * min(self.warmed, self.peak) * self.size)
         self.leap /= 2
-        if self.t <= 2 * self.vanished or self.newest >= 2 * max(self.slopes[:-1][:8]):
+        fitted = self.signal < 2 and self.t <= min(2 * self.vanished, self.vanished + 80)
+        if fitted or self.newest >= 2 * max(self.slopes[:-1][:8]):
             return 0
         doublings = self.schedule()[0] * min(1, self.signal + 0.1)
         crept = self.size * 2**doublings if doublings > 0 and self.t > 80 else 0

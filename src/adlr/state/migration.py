@@ -55,6 +55,8 @@ def _renewed(numbers: Any) -> Any:
         renewed["slack"] = -numbers["target"]
     if "one_head" in numbers and numbers["weights"]:  # none was split off, so none will leave
         renewed["has_heads"] = 1 - numbers["one_head"]
+    if "early_steepness" in numbers:  # its least was not kept at first
+        renewed.setdefault("least_steepness", numbers["early_steepness"])
     return renewed
 
 

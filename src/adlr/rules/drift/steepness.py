@@ -4,6 +4,8 @@ from adlr.rules.drift import tuned
 from adlr.rules.drift.state import DriftState
 from adlr.tensors.scalars import Flag, lerp, maximum, minimum, ratio, sqrt, where
 
+CLEAR = 1 / tuned.FLOOR  # a signal that noise seldom gives, and targets that jump soon do
+
 
 def track(state: DriftState) -> DriftState:
     """Takes in the last step's gradient, and ends a leap without waiting for a measurement."""
@@ -28,7 +30,9 @@ def track(state: DriftState) -> DriftState:
 
 def is_rising(state: DriftState) -> Flag:
     """Steps that are too long raise the error well before a noisy signal shows them."""
-    return (state.may_leap > 0) & (state.recent_slope > tuned.RISING * state.mean_slope)
+    usual = maximum(state.mean_slope, sqrt(state.least_steepness))  # new targets may bring it back
+    rising = state.recent_slope > tuned.RISING * usual
+    return (state.may_leap > 0) & rising & (state.signal < CLEAR)
 
 
 def is_even(state: DriftState) -> Flag:
@@ -36,5 +40,6 @@ def is_even(state: DriftState) -> Flag:
 
     Under clipping a sigmoid's slope looks even at each error, so its vanishing is remembered.
     """
-    lasting = state.vanished_at < tuned.FLOOR * state.age
-    return lasting & (state.last_squared_gradient < state.early_steepness / tuned.FLOOR**2)
+    forgotten = state.age > state.vanished_at + minimum(state.vanished_at, tuned.PATIENCE)
+    gentle = state.last_squared_gradient < state.early_steepness / tuned.FLOOR**2
+    return gentle & (forgotten | (state.signal >= CLEAR))

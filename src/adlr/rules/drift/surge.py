@@ -22,11 +22,13 @@ def observe(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState
     # A rare surge sets no record, or the next would pass. Frequent ones must, to end the warm-up.
     rare = (share < 1) & (state.warmed >= 1)
     steepest = where(rare, state.steepest, maximum(state.steepest, last))
-    state = choose(share < 1, state._replace(surges=state.surges + 1, **AFRESH), state)
-    state = state._replace(steepest=steepest, last_squared_gradient=squared_gradient)
+    if (surged := share < 1) is not False:
+        state = choose(surged, state._replace(surges=state.surges + 1, **AFRESH), state)
     if not run.step_size_is_known:  # its memory is out of reach, so no surge may get in
-        share = _share_to_keep(state, squared_gradient, run)
-    return state._replace(history_share=share)
+        share = _share_to_keep(state._replace(steepest=steepest), squared_gradient, run)
+    return state._replace(
+        steepest=steepest, last_squared_gradient=squared_gradient, history_share=share
+    )
 
 
 def history(paced: DriftState) -> History:
