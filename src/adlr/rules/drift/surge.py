@@ -18,14 +18,14 @@ AFRESH |= {"shrinkage": 1.0}
 def observe(state: DriftState, squared_gradient: Scalar, run: Run) -> DriftState:
     """Acts on the last step's gradient, since a GPU has not yet delivered this one's."""
     last = state.last_squared_gradient
-    share = _share_to_keep(state, last, run)
+    share = _share_to_keep(last, state.steepest, state.age, run)
     # A rare surge sets no record, or the next would pass. Frequent ones must, to end the warm-up.
     rare = (share < 1) & (state.warmed >= 1)
     steepest = where(rare, state.steepest, maximum(state.steepest, last))
     if (surged := share < 1) is not False:
         state = choose(surged, state._replace(surges=state.surges + 1, **AFRESH), state)
     if not run.step_size_is_known:  # its memory is out of reach, so no surge may get in
-        share = _share_to_keep(state._replace(steepest=steepest), squared_gradient, run)
+        share = _share_to_keep(squared_gradient, steepest, state.age, run)
     return state._replace(
         steepest=steepest, last_squared_gradient=squared_gradient, history_share=share
     )
@@ -38,8 +38,8 @@ def history(paced: DriftState) -> History:
     )
 
 
-def _share_to_keep(state: DriftState, squared_gradient: Scalar, run: Run) -> Scalar:
+def _share_to_keep(squared_gradient: Scalar, record: Scalar, age: Scalar, run: Run) -> Scalar:
     if run.min_lr == run.max_lr:  # the user has taken over
         return 1.0
-    surge = sqrt(ratio(squared_gradient, state.steepest))
-    return 1 / where((surge > tuned.SURGE) & (state.age > tuned.EARLY), surge, 1.0)
+    surge = sqrt(ratio(squared_gradient, record))
+    return 1 / where((surge > tuned.SURGE) & (age > tuned.EARLY), surge, 1.0)
